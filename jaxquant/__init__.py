@@ -1,0 +1,1 @@
+"""Quantized tensors and models for JAX."""
