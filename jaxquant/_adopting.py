@@ -1,0 +1,74 @@
+"""Taking in codes, scales and offsets that were made elsewhere, exactly as they are."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxquant import _blocks, _codec, _inputs
+from jaxquant._formats import Format
+from jaxquant._parts import Parts, assemble
+from jaxquant._scheme import SCALE_DTYPES, Scheme, format_of
+
+_assemble = jax.jit(assemble, static_argnums=0)
+
+
+def adopt(scheme: Scheme, codes: Any, scale: Any, offset: Any, tensor_scale: Any) -> Parts:
+    fmt = format_of(scheme)
+    codes = _inputs.as_real_array("codes", codes)
+    grid = _blocks.grid(codes.shape, _blocks.per_axis(scheme.block, codes.shape))
+
+    scale = _finite("scale", _inputs.as_per_block("scale", scale, grid))
+    if scale.dtype.name not in SCALE_DTYPES:
+        scale = scale.astype(np.float32)
+    if offset is not None:
+        offset = _compact(_finite("offset", _inputs.as_offset(offset, grid, fmt)), fmt)
+    elif not scheme.symmetric:
+        offset = np.zeros(grid, fmt.code_dtype)
+    if tensor_scale is not None:
+        tensor_scale = _inputs.as_per_block("tensor_scale", tensor_scale, grid)
+        tensor_scale = _finite("tensor_scale", tensor_scale).astype(np.float32)
+    scheme = dataclasses.replace(scheme, scale_dtype=scale.dtype)
+    return _assemble(scheme, _raw_codes(codes, fmt), scale, offset, tensor_scale)
+
+
+def _finite(name: str, array: Any) -> Any:
+    _inputs.require(name, array, np.isfinite, "must be finite. Check where it came from")
+    return array
+
+
+def _compact(offset: Any, fmt: Format) -> Any:
+    """Integer offsets in the dtype of the codes where they are known to fit; floats unchanged."""
+    if not _inputs.is_concrete(offset) or jnp.issubdtype(offset.dtype, jnp.floating):
+        return offset
+    values = np.asarray(offset)
+    narrowed = values.astype(fmt.code_dtype)
+    return narrowed if np.array_equal(narrowed, values) else values.astype(np.float32)
+
+
+def _raw_codes(codes: Any, fmt: Format) -> Any:
+    if fmt.kind != "float":
+        lo, hi = (fmt.lo, fmt.hi) if fmt.kind == "integer" else (0, len(fmt.table) - 1)
+        _inputs.require(
+            "codes",
+            codes,
+            lambda c: (c >= lo) & (c <= hi) & (c == np.rint(c)),
+            f"{fmt.name} codes are whole numbers from {lo} to {hi}. Use a format that holds them",
+        )
+        return codes.astype(fmt.code_dtype)
+
+    with jax.ensure_compile_time_eval():
+        values = _codec.decode(jnp.arange(2**fmt.bits, dtype=jnp.uint8), fmt)
+    _inputs.require(
+        "codes",
+        codes,
+        lambda c: np.isin(c, values) | (np.isnan(c) & fmt.has_nan),
+        f"that is not a value of {fmt.name}. Pass the values, not their bits, or use jq.quantize",
+    )
+    wide = jnp.asarray(codes).astype(jnp.float32)
+    raw = _codec.encode(wide, fmt)
+    if fmt.has_inf:
+        raw = jnp.where(jnp.isinf(wide), raw & 0x80 | _codec.infinity_code(fmt), raw)
+    return raw

@@ -1,0 +1,1 @@
+"""The public operations, their gradients and their dispatch."""

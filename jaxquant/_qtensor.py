@@ -1,0 +1,237 @@
+"""The quantized tensor."""
+
+import dataclasses
+import functools
+import math
+import operator
+from collections.abc import Sequence
+from typing import Any, NoReturn
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import PartitionSpec
+
+from jaxquant import _adopting, _codec, _indexing, _inputs, _rearranging
+from jaxquant._blocks import Shape
+from jaxquant._formats import FormatName
+from jaxquant._layout import Layout
+from jaxquant._parts import Parts
+from jaxquant._scheme import Scheme, as_scheme
+
+
+@functools.partial(
+    jax.tree_util.register_dataclass,
+    data_fields=("packed", "scale", "offset", "tensor_scale"),
+    meta_fields=("dtype", "_layout", "_label"),
+)
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class QTensor:
+    """Codes with their scales and offsets, as a pytree. An element is `scale * (code - offset)`.
+
+    Make one with `quantize` or `QTensor.from_codes`. The constructor is for JAX, which rebuilds
+    pytrees around tracers, specs and None, so it checks nothing; every use does.
+
+    Attributes:
+        packed: the codes as they are stored. Read them with `unpack`.
+        scale: one entry per block, with the tensor's rank.
+        offset: like `scale`, or None when symmetric.
+        tensor_scale: a float32 factor on float8_e4m3fn scales, or None.
+        dtype: what the tensor dequantizes to.
+
+    >>> q = jq.quantize(jnp.ones((256, 8)), jq.Scheme("int4", (128, 1)))
+    >>> q.shape, q.scale.shape, q.nbytes, q.T.shape
+    ((256, 8), (2, 8), 1088, (8, 256))
+    """
+
+    packed: jax.Array
+    scale: jax.Array
+    offset: jax.Array | None
+    tensor_scale: jax.Array | None
+    dtype: np.dtype
+    _layout: Layout
+    _label: str | None = None  # Set only inside `explain`, to follow a weight through a trace.
+
+    __array_ufunc__ = None  # Makes `numpy_array @ q` ask `__rmatmul__`.
+
+    @classmethod
+    def from_codes(
+        cls,
+        codes: Any,
+        scale: Any,
+        offset: Any = None,
+        *,
+        scheme: Scheme | FormatName,
+        dtype: Any = jnp.float32,
+        tensor_scale: Any = None,
+    ) -> "QTensor":
+        """A tensor from codes that already exist, in the form that `unpack` gives.
+
+        Nothing is rounded: a scale may be any finite number, zero and negative ones too, and keeps
+        its dtype; an offset may be any finite number.
+
+        >>> jq.dequantize(jq.QTensor.from_codes([1, -2], 0.5, scheme="int4")).tolist()
+        [0.5, -1.0]
+        """
+        parts = _adopting.adopt(as_scheme(scheme), codes, scale, offset, tensor_scale)
+        return from_parts(parts, _inputs.as_float_dtype(dtype))
+
+    @property
+    def scheme(self) -> Scheme:
+        """The scheme, with its block in this tensor's own axis order."""
+        scheme = self._layout.scheme
+        if hasattr(self.packed, "shape") and len(scheme.block or ()) > self.ndim:
+            return dataclasses.replace(scheme, block=self._layout.block(len(self.shape)))
+        return scheme
+
+    @property
+    def shape(self) -> Shape:
+        return self._layout.shape(self.packed.shape)
+
+    @property
+    def ndim(self) -> int:
+        return len(self.packed.shape)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        """The true bytes of codes, scales and offsets together."""
+        return sum(math.prod(leaf.shape) * leaf.dtype.itemsize for leaf in jax.tree.leaves(self))
+
+    def unpack(self) -> jax.Array:
+        """One code per element, in the logical shape. Float formats give their float32 values."""
+        return _unpack(parts_of(self))
+
+    def astype(self, dtype: Any) -> "QTensor":
+        """The same codes and scales, dequantizing to `dtype`."""
+        return dataclasses.replace(self, dtype=_inputs.as_float_dtype(dtype))
+
+    @property
+    def T(self) -> "QTensor":
+        return self.transpose()
+
+    def transpose(self, *axes: Any) -> "QTensor":
+        """Permute the axes, or reverse them. A matrix's codes do not move."""
+        given = axes[0] if len(axes) == 1 and not hasattr(axes[0], "__index__") else axes
+        if given is None or not axes:
+            given = reversed(range(self.ndim))
+        order = tuple(_inputs.axis_index(axis, self.ndim) for axis in given)
+        if sorted(order) != list(range(self.ndim)):
+            raise ValueError(f"axes {order} must name each axis of shape {self.shape} once.")
+        return self._with(_rearranging.transpose(parts_of(self), order))
+
+    def reshape(self, *shape: Any) -> "QTensor":
+        """Reshape, or raise if elements that share a scale would no longer form a block."""
+        given = shape[0] if len(shape) == 1 and np.ndim(shape[0]) else shape
+        sizes = [operator.index(size) for size in given]
+        if sizes.count(-1) == 1 and (known := -math.prod(sizes)) > 0:
+            sizes[sizes.index(-1)] = self.size // known
+        if math.prod(sizes) != self.size or min(sizes, default=0) < 0:
+            raise ValueError(f"Cannot reshape a tensor of shape {self.shape} to {tuple(given)}.")
+        if tuple(sizes) == self.shape:
+            return self
+        return self._with(_reshape(parts_of(self), tuple(sizes)))
+
+    def __getitem__(self, key: Any) -> "QTensor":
+        """Index as NumPy does, or raise if a slice cuts across blocks."""
+        return self._with(_indexing.index(parts_of(self), key))
+
+    def __len__(self) -> int:
+        if not self.ndim:
+            raise TypeError("A 0-d QTensor has no length.")
+        return self.shape[0]
+
+    def partition_specs(self, spec: PartitionSpec) -> "QTensor":
+        """A spec for the logical shape, as a QTensor that holds one spec in place of each leaf.
+
+        >>> q = jq.quantize(jnp.ones((256, 8)), jq.Scheme("int4", (None, 1)))
+        >>> specs = q.partition_specs(jax.P("k", "n"))
+        >>> specs.packed, specs.scale
+        (P('n', 'k'), P(None, 'n'))
+        """
+        if len(spec) > self.ndim:
+            raise ValueError(f"{spec} names more axes than a tensor of shape {self.shape} has.")
+        names = (*spec, *[None] * (self.ndim - len(spec)))
+
+        def per_block(leaf: jax.Array) -> PartitionSpec:
+            sizes = zip(names, leaf.shape, strict=True)
+            return PartitionSpec(*(None if count == 1 else name for name, count in sizes))
+
+        packed: Any = PartitionSpec(*(names[axis] for axis in self._layout.order(self.ndim)))
+        return dataclasses.replace(jax.tree.map(per_block, self), packed=packed)
+
+    def __matmul__(self, other: Any) -> jax.Array:
+        return _matmul(self, other)
+
+    def __rmatmul__(self, other: Any) -> jax.Array:
+        return _matmul(other, self)
+
+    def __array__(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise TypeError(
+            "A QTensor does not turn into an array by itself, because that would hide its cost. "
+            "Use jq.matmul, jq.einsum or jq.dot_general on it, or call jq.dequantize."
+        )
+
+    def __repr__(self) -> str:
+        try:
+            size = f"shape={self.shape}, nbytes={self.nbytes}"
+        except (AttributeError, ValueError):
+            size = f"packed={self.packed!r}"  # The leaves are specs, or the like.
+        return f"QTensor({size}, dtype={self.dtype}, scheme={self._layout.scheme})"
+
+    def _with(self, parts: Parts) -> "QTensor":
+        return from_parts(parts, self.dtype, self._label)
+
+
+def _matmul(a: Any, b: Any) -> jax.Array:
+    from jaxquant._ops.products import matmul  # The package's one upward call.
+
+    return matmul(a, b)
+
+
+_reshape = jax.jit(_rearranging.reshape, static_argnums=1)
+
+
+@jax.jit
+def _unpack(parts: Parts) -> jax.Array:
+    fmt = parts.layout.format
+    return _codec.decode(parts.codes(), fmt) if fmt.kind == "float" else parts.codes()
+
+
+def from_parts(parts: Parts, dtype: np.dtype, label: str | None = None) -> QTensor:
+    arrays = parts.packed, parts.scale, parts.offset, parts.tensor_scale
+    return QTensor(*arrays, dtype, parts.layout, label)
+
+
+def parts_of(q: QTensor) -> Parts:
+    """The tensor's arrays, checked against each other."""
+    parts = Parts(q.packed, q.scale, q.offset, q.tensor_scale, q._layout)
+    parts.check()
+    stored = np.dtype(np.uint8) if q._layout.packed else q._layout.format.code_dtype
+    if q.packed.dtype != stored:
+        raise TypeError(
+            f"This QTensor's codes have dtype {q.packed.dtype}, but {q.scheme} stores {stored}. "
+            "A cast through jax.tree.map does that: use QTensor.astype instead."
+        )
+    return jax.tree.map(jnp.asarray, parts)
+
+
+def concatenate(qs: Sequence[QTensor], axis: int = 0) -> QTensor:
+    """Join quantized tensors along an axis, keeping every code and scale.
+
+    >>> rows = [jq.quantize(jnp.full((2, 4), value), "int8") for value in (1.0, 100.0)]
+    >>> jq.dequantize(jq.concatenate(rows, 0))[:, 0].tolist()
+    [1.0, 1.0, 100.0, 100.0]
+    """
+    qs = list(qs)
+    if not qs:
+        raise ValueError("concatenate needs at least one QTensor.")
+    for q in qs:
+        if not isinstance(q, QTensor):
+            raise TypeError(f"concatenate takes QTensors, got {type(q).__name__}. Quantize it.")
+    axis = _inputs.axis_index(axis, min(q.ndim for q in qs))
+    parts = _rearranging.concatenate([parts_of(q) for q in qs], axis)
+    return from_parts(parts, jnp.result_type(*(q.dtype for q in qs)))

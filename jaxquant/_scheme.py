@@ -1,0 +1,128 @@
+"""How a tensor is to be quantized, and the parameters that calibration finds for it."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxquant import _blocks, _formats
+
+SCALE_DTYPES = ("float32", "float64", "bfloat16", "float16", "float8_e8m0fnu", "float8_e4m3fn")
+_CALIBRATIONS = ("minmax", "full_range")
+
+
+@dataclasses.dataclass(frozen=True, init=False, repr=False)
+class Scheme:
+    """A format, the block of elements that shares a scale, and how scales are chosen.
+
+    Args:
+        format: "int2" to "int8", "int16", their "uint" twins, "float8_e4m3fn", "float8_e5m2",
+            "float4_e2m1fn", "nf4", or a tuple of up to 256 ascending values.
+        block: the shape that shares a scale, aligned to the right, with None for a whole axis and
+            1 for axes not named. None alone is one scale for the tensor.
+        symmetric: False adds an offset to each block. Unsigned formats always have one.
+        narrow: drop the lowest code of a signed integer format, so that its range is symmetric.
+        calibration: "minmax" maps a block's extreme to the largest code. "full_range" spreads it
+            over the lowest code too, which gives a finer step and clips by half of one.
+        scale_dtype: scales round up to this dtype. float8_e8m0fnu gives the MX formats, and
+            float8_e4m3fn puts them under a float32 `tensor_scale`, as NVFP4 does.
+
+    >>> Scheme("int4", (128, 1), symmetric=False)
+    Scheme('int4', (128, 1), symmetric=False)
+    """
+
+    format: _formats.FormatName
+    block: _blocks.Block | None
+    symmetric: bool
+    narrow: bool
+    calibration: str
+    scale_dtype: np.dtype
+
+    def __init__(
+        self,
+        format: Any,
+        block: _blocks.Block | None = None,
+        *,
+        symmetric: bool = True,
+        narrow: bool = False,
+        calibration: str = "minmax",
+        scale_dtype: Any = jnp.float32,
+    ) -> None:
+        name = _formats.canonical_name(format)
+        fmt = _formats.lookup(name)
+        symmetric = as_flag("symmetric", symmetric) and (fmt.signed or fmt.kind != "integer")
+        if not symmetric and fmt.kind != "integer":
+            raise ValueError(
+                f"{fmt.name} has no offset, so symmetric=False does not apply. "
+                "Leave it symmetric, or use an integer format."
+            )
+        if as_flag("narrow", narrow) and not fmt.signed:
+            raise ValueError(f"narrow=True needs a signed integer format, got {fmt.name}.")
+        if calibration not in _CALIBRATIONS:
+            raise ValueError(f"Unknown calibration {calibration!r}. Use one of {_CALIBRATIONS}.")
+        if calibration == "full_range" and not (symmetric and fmt.signed):
+            raise ValueError(
+                f'calibration="full_range" needs a symmetric signed integer format, got '
+                f'{fmt.name} with symmetric={symmetric}. Use "minmax", which fills its range.'
+            )
+        vars(self).update(
+            format=name,
+            block=_blocks.canonical_block(block),
+            symmetric=symmetric,
+            narrow=bool(narrow),
+            calibration=calibration,
+            scale_dtype=_scale_dtype(scale_dtype),
+        )
+
+    def __repr__(self) -> str:
+        parts = [repr(self.format)] + ([] if self.block is None else [repr(self.block)])
+        default = Scheme(self.format)
+        for name in ("symmetric", "narrow", "calibration"):
+            if getattr(self, name) != getattr(default, name):
+                parts.append(f"{name}={getattr(self, name)!r}")
+        if self.scale_dtype != default.scale_dtype:
+            parts.append(f"scale_dtype={self.scale_dtype.name!r}")
+        return f"Scheme({', '.join(parts)})"
+
+
+def as_flag(name: str, value: object) -> bool:
+    if not isinstance(value, bool | np.bool_):
+        raise TypeError(f"{name} must be True or False, got {value!r}.")
+    return bool(value)
+
+
+def _scale_dtype(dtype: Any) -> np.dtype:
+    try:
+        name = "None" if dtype is None else jnp.dtype(dtype).name
+    except TypeError:
+        name = repr(dtype)
+    if name not in SCALE_DTYPES:
+        raise ValueError(f"Scales cannot have dtype {name}. Use one of {', '.join(SCALE_DTYPES)}.")
+    return jnp.dtype(name)
+
+
+def as_scheme(scheme: Scheme | _formats.FormatName) -> Scheme:
+    """A format's name stands for its default scheme."""
+    return scheme if isinstance(scheme, Scheme) else Scheme(scheme)
+
+
+def format_of(scheme: Scheme) -> _formats.Format:
+    return _formats.lookup(scheme.format, scheme.narrow)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False)
+class QParams:
+    """What `calibrate` finds: a pytree of arrays that have the tensor's rank.
+
+    Attributes:
+        scale: one entry per block.
+        offset: the code of zero in each block, or None when symmetric.
+        tensor_scale: a float32 factor on every scale when those are float8_e4m3fn, else None.
+    """
+
+    scale: jax.Array
+    offset: jax.Array | None = None
+    tensor_scale: jax.Array | None = None

@@ -1,0 +1,23 @@
+import jax
+import pytest
+from hypothesis import HealthCheck, settings
+
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--require-gpu", action="store_true", help="fail, not skip, the GPU tests without a Hopper"
+    )
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") is None:
+        return
+    device = jax.devices()[0]
+    if getattr(device, "compute_capability", None) != "9.0":
+        stop = pytest.fail if item.config.getoption("--require-gpu") else pytest.skip
+        stop(f"needs a Hopper GPU, and JAX's device is {device.device_kind}")
