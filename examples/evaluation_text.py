@@ -2,6 +2,7 @@
 
 import codecs
 import os
+import unicodedata
 from pathlib import Path
 from pydoc_data.topics import topics
 
@@ -56,4 +57,5 @@ def read_text(file: str | os.PathLike[str]) -> str:
         )
     if not text.strip():
         raise TextError(f"{path} is empty. Give a file with some text in it.")
-    return text.replace("\r\n", "\n").replace("\r", "\n")
+    # An accent stored apart from its letter looks the same, but gives other tokens.
+    return unicodedata.normalize("NFC", text.replace("\r\n", "\n").replace("\r", "\n"))

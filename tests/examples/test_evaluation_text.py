@@ -33,6 +33,12 @@ def test_bad_content(tmp_path, data, message):
         read_text(path)
 
 
+def test_decomposed_accents_read_the_same(tmp_path):
+    path = tmp_path / "text.txt"
+    path.write_text(TEXT.replace("é", "e\u0301"), encoding="utf-8")
+    assert read_text(path) == TEXT
+
+
 def test_bad_path(tmp_path):
     with pytest.raises(TextError, match=r"no file .*nope\.txt"):
         read_text(tmp_path / "nope.txt")
