@@ -1,0 +1,179 @@
+"""Assertions that report how many elements are off, the worst of them, and where it is."""
+
+from typing import Any
+
+import jax
+import ml_dtypes
+import numpy as np
+
+from jaxquant._qtensor import QTensor
+from jaxquant._scheme import Scheme
+from jaxquant.testing import oracle
+from jaxquant.testing._floats import as_float
+
+
+def assert_equal(actual: Any, expected: Any) -> None:
+    """Assert that two arrays have the same shape and the same values.
+
+    NaN equals NaN, and 0.0 equals -0.0. Dtypes may differ, and nothing is broadcast.
+    """
+    __tracebackhide__ = True
+    actual, expected = _on_host(actual, expected)
+    _report("Not equal", ~_same(actual, expected), actual, expected)
+
+
+@np.errstate(all="ignore")
+def assert_close(actual: Any, expected: Any, *, rtol: float = 0.0, atol: Any = 0.0) -> None:
+    """Assert that shapes match and `|actual - expected| <= atol + rtol * |expected|` everywhere.
+
+    NaN and each infinity match only themselves. `atol` may be an array, such as half of each
+    element's scale. The worst element is the one furthest beyond its allowance.
+    """
+    __tracebackhide__ = True
+    actual, expected = _on_host(actual, expected)
+    allowed = np.asarray(atol, np.float64) + rtol * np.abs(expected.astype(np.float64))
+    error = _distance(actual, expected)
+    close = _same(actual, expected) | (np.isfinite(error) & (error <= allowed))
+    bound = f"{atol:g}" if np.ndim(atol) == 0 else "an array"
+    _report(f"Not close (rtol {rtol:g}, atol {bound})", ~close, actual, expected, allowed)
+
+
+def assert_quantized(
+    q: QTensor,
+    x: Any,
+    scheme: Scheme | str | None = None,
+    *,
+    scale: Any = None,
+    offset: Any = None,
+    tensor_scale: Any = None,
+) -> None:
+    """Assert that `q` is the oracle's quantization of `x`, bit for bit and dtype for dtype.
+
+    Args:
+        q: The tensor under test.
+        x: The float array that it was made from.
+        scheme: The scheme that it should follow. The default is its own.
+        scale: The scale that `quantize` was given, if any.
+        offset: Likewise.
+        tensor_scale: Likewise.
+    """
+    __tracebackhide__ = True
+    x, scale, tensor_scale = map(_as_jax_sees_it, (x, scale, tensor_scale))
+    scheme = q.scheme if scheme is None else scheme
+    expected = oracle.quantize(x, scheme, scale=scale, offset=offset, tensor_scale=tensor_scale)
+    # Causes come before effects: a wrong scale makes wrong offsets and codes.
+    _assert_identical("Tensor scales", q.tensor_scale, _repeated_like(expected.tensor_scale, q))
+    _assert_identical("Scales", q.scale, expected.scale)
+    _assert_identical("Offsets", q.offset, expected.offset)
+    _assert_identical("Codes", q.unpack(), expected.codes, x)
+
+
+@np.errstate(all="ignore")
+def assert_product(actual: Any, reference: Any, *, tolerance: float | None = None) -> None:
+    """Assert that shapes match and `‖actual - reference‖ <= tolerance * ‖reference‖`.
+
+    A NaN or an infinity on either side never passes.
+
+    Args:
+        actual: The product under test.
+        reference: The float64 product, such as `oracle.matmul(a, b)`.
+        tolerance: The default is 5e-3 if `actual` is bfloat16, else 1e-3. Pass 5e-3 for a wider
+            result of a bfloat16 operand.
+    """
+    __tracebackhide__ = True
+    if tolerance is None:
+        tolerance = 5e-3 if np.asarray(actual).dtype == ml_dtypes.bfloat16 else 1e-3
+    actual, reference = _on_host(actual, reference)
+    error = _distance(actual, reference)
+    _report("The product is not finite", ~np.isfinite(error), actual, reference)
+    error_norm, norm = np.linalg.norm(error), np.linalg.norm(reference.astype(np.float64))
+    if error_norm <= tolerance * norm:
+        return
+    # An element counts as off if the bound would fail were all as wrong as it is.
+    share = tolerance * norm / np.sqrt(error.size)
+    title = f"The product's relative error is {error_norm / norm:.3g}, above {tolerance:g}"
+    _report(title, (error > share) | (error == error.max()), actual, reference)
+
+
+def _as_jax_sees_it(x: Any) -> Any:
+    """Without 64-bit mode, JAX narrows a float64 array before the library gets it."""
+    if x is None:
+        return None
+    x = as_float(x)
+    return x.astype(jax.dtypes.canonicalize_dtype(x.dtype), copy=False)
+
+
+def _repeated_like(tensor_scale: np.ndarray | None, q: QTensor) -> np.ndarray | None:
+    """A stack of matrices stores its tensor scale once for each, so that `scan` can slice it."""
+    if tensor_scale is None or q.tensor_scale is None:
+        return tensor_scale
+    shape = np.broadcast_shapes(tensor_scale.shape, q.tensor_scale.shape)
+    return np.broadcast_to(tensor_scale, shape)
+
+
+def _on_host(actual: Any, expected: Any, title: str = "Shapes") -> tuple[np.ndarray, np.ndarray]:
+    __tracebackhide__ = True
+    actual, expected = _as_numbers(actual), _as_numbers(expected)
+    if actual.shape != expected.shape:
+        raise AssertionError(
+            f"{title} differ: got shape {actual.shape}, expected {expected.shape}."
+        )
+    return actual, expected
+
+
+def _as_numbers(x: Any) -> np.ndarray:
+    if isinstance(x, QTensor | oracle.Quantized):
+        raise TypeError("Expected an array, got a quantized tensor: dequantize or unpack it first.")
+    x = np.asarray(x)
+    if x.dtype.kind in "cOSU":
+        raise TypeError(f"Expected an array of real numbers, got dtype {x.dtype}.")
+    # NumPy cannot compare every pair of ml_dtypes' types, and float32 holds them all.
+    return x if x.dtype.kind in "biu" or x.dtype == np.float64 else x.astype(np.float32)
+
+
+def _same(actual: np.ndarray, expected: np.ndarray) -> np.ndarray:
+    return (actual == expected) | (np.isnan(actual) & np.isnan(expected))
+
+
+def _distance(actual: np.ndarray, expected: np.ndarray) -> np.ndarray:
+    return np.abs(actual.astype(np.float64) - expected.astype(np.float64))
+
+
+def _assert_identical(title: str, actual: Any, expected: Any, x: np.ndarray | None = None) -> None:
+    __tracebackhide__ = True
+    got, wanted = ("none" if a is None else f"dtype {a.dtype}" for a in (actual, expected))
+    if got != wanted:
+        raise AssertionError(f"{title} differ: got {got}, expected {wanted}.")
+    if expected is not None:
+        actual, expected = _on_host(actual, expected, title)
+        wrong_zero = (expected == 0) & (np.signbit(actual) != np.signbit(expected))
+        _report(f"{title} differ", ~_same(actual, expected) | wrong_zero, actual, expected, x=x)
+
+
+def _report(
+    title: str,
+    off: np.ndarray,
+    actual: np.ndarray,
+    expected: np.ndarray,
+    allowed: Any = 0.0,
+    x: np.ndarray | None = None,
+) -> None:
+    """Raise if any element is `off`."""
+    __tracebackhide__ = True
+    count = int(np.count_nonzero(off))
+    if count == 0:
+        return
+    with np.errstate(all="ignore"):
+        excess = np.where(off, _distance(actual, expected) - allowed, -np.inf)
+    # argmax ranks NaN highest, which is right for a NaN that should not be there.
+    worst = tuple(int(i) for i in np.unravel_index(np.argmax(excess), off.shape))
+    message = (
+        f"{title}: {count} of {off.size} elements are off ({count / off.size * 100:.3g}%).\n"
+        f"The worst is at {worst}: got {actual[worst]!s}, expected {expected[worst]!s}"
+    )
+    message += "." if x is None else f", for x = {x[worst]!s}."
+    if count > 1:
+        # The extent tells one bad row, tile or ragged edge from errors all over.
+        extent = ", ".join(f"{index.min()}:{index.max() + 1}" for index in np.nonzero(off))
+        message += f"\nAll lie within [{extent}] of shape {off.shape}."
+    raise AssertionError(message)

@@ -1,0 +1,233 @@
+"""What jaxquant must compute, written again in plain NumPy.
+
+The oracle shares no arithmetic and no tables with the library, so a mistake in one shows as a
+disagreement with the other. Codes, scales and offsets must match it bit for bit. It covers
+rounding to nearest, with given scales or `"minmax"` and `"full_range"` calibration, and it
+assumes valid input.
+
+>>> from jaxquant.testing import oracle
+>>> oracle.quantize([0.4, -0.25, 0.1], "int8").codes
+array([127, -79,  32], dtype=int8)
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import ml_dtypes
+import numpy as np
+from numpy.typing import DTypeLike
+
+from jaxquant._scheme import Scheme
+from jaxquant.testing._blocks import grid_shape, reduce_blocks, spread
+from jaxquant.testing._floats import (
+    SMALLEST_NORMAL,
+    as_float,
+    flush,
+    largest,
+    round_up,
+    snap,
+    working_dtype,
+)
+from jaxquant.testing._formats import Integers, format_of
+
+__all__ = [
+    "Params",
+    "Quantized",
+    "calibrate",
+    "dequantize",
+    "dot_general",
+    "einsum",
+    "matmul",
+    "quantize",
+    "values",
+]
+
+type _AxisPairs = tuple[Sequence[int], Sequence[int]]
+
+_E4M3 = np.dtype(ml_dtypes.float8_e4m3fn)
+
+
+class Params(NamedTuple):
+    """The oracle's `QParams`: NumPy arrays of the tensor's rank."""
+
+    scale: np.ndarray
+    offset: np.ndarray | None
+    tensor_scale: np.ndarray | None
+
+
+@dataclass(frozen=True, eq=False)
+class Quantized:
+    """The oracle's `QTensor`, with unpacked codes. Every function here takes either kind."""
+
+    codes: np.ndarray
+    scale: np.ndarray
+    offset: np.ndarray | None
+    tensor_scale: np.ndarray | None
+    scheme: Scheme
+    dtype: np.dtype
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.codes.shape
+
+    def unpack(self) -> np.ndarray:
+        """One code per element, as `QTensor.unpack` gives them."""
+        return self.codes
+
+
+@np.errstate(all="ignore")
+def calibrate(x: Any, scheme: Scheme | str) -> Params:
+    """The scales and offsets that `jaxquant.calibrate` must give."""
+    return _calibrate(_widen(x), _as_scheme(scheme), None)
+
+
+@np.errstate(all="ignore")
+def quantize(
+    x: Any,
+    scheme: Scheme | str,
+    *,
+    scale: Any = None,
+    offset: Any = None,
+    tensor_scale: Any = None,
+) -> Quantized:
+    """The codes, scales and offsets that `jaxquant.quantize` must give.
+
+    A float64 array is worked on in float64, as the library does under `jax.enable_x64`.
+    """
+    scheme, x = _as_scheme(scheme), as_float(x)
+    dtype, x = x.dtype, _widen(x)
+    fmt, grid = format_of(scheme), grid_shape(x.shape, scheme.block)
+
+    if tensor_scale is not None:
+        tensor_scale = round_up(np.array(as_float(tensor_scale), ndmin=x.ndim), np.float32)
+    if offset is None and scale is not None and not scheme.symmetric:
+        offset = 0
+    if offset is not None:
+        assert isinstance(fmt, Integers), "Only integer formats have an offset."
+        offset = np.broadcast_to(np.rint(np.asarray(offset, np.float64)), grid).astype(fmt.dtype)
+    if scale is None:
+        scale, calibrated_offset, tensor_scale = _calibrate(x, scheme, tensor_scale)
+        offset = calibrated_offset if offset is None else offset
+    else:
+        scale = round_up(np.broadcast_to(as_float(scale), grid), scheme.scale_dtype)
+
+    step = spread(_step(scale, tensor_scale, x.dtype), x.shape, scheme.block)
+    zero = 0 if offset is None else spread(offset, x.shape, scheme.block)
+    return Quantized(fmt.encode(flush(x / step), zero), scale, offset, tensor_scale, scheme, dtype)
+
+
+@np.errstate(all="ignore")
+def dequantize(q: Any, dtype: DTypeLike | None = None) -> np.ndarray:
+    """The array that `jaxquant.dequantize` must give: saturated, and rounded once to `dtype`."""
+    dtype = np.dtype(q.dtype if dtype is None else dtype)
+    step, level = _factors(q, working_dtype(q.dtype, dtype))
+    product = flush(step * level)
+    saturated = np.clip(product, -largest(dtype), largest(dtype))
+    product = np.where(np.isfinite(level), saturated, product)
+    if product.dtype == np.float64 and dtype != np.float64:
+        product = snap(product, dtype, np.rint)
+    return np.asarray(product, dtype)
+
+
+@np.errstate(all="ignore")
+def values(q: Any) -> np.ndarray:
+    """The unrounded `s * (code - z)` in float64. A float array is only converted."""
+    if not hasattr(q, "unpack"):
+        return as_float(q).astype(np.float64)
+    step, level = _factors(q, np.dtype(np.float64))
+    return np.asarray(step * level)
+
+
+def matmul(a: Any, b: Any) -> np.ndarray:
+    """`a @ b` in float64, on the `values` of the operands."""
+    return np.asarray(values(a) @ values(b))
+
+
+def dot_general(a: Any, b: Any, dimension_numbers: tuple[_AxisPairs, _AxisPairs]) -> np.ndarray:
+    """`jax.lax.dot_general` in float64, on the `values` of the operands."""
+    a, b = values(a), values(b)
+    (a_contracted, b_contracted), (a_batch, b_batch) = dimension_numbers
+    a_labels, b_labels = list(range(a.ndim)), list(range(a.ndim, a.ndim + b.ndim))
+    for i, j in zip((*a_contracted, *a_batch), (*b_contracted, *b_batch), strict=True):
+        b_labels[j] = a_labels[i]
+    free = sorted(set(a_labels) ^ set(b_labels))
+    output = [a_labels[i] for i in a_batch] + free
+    return np.asarray(np.einsum(a, a_labels, b, b_labels, output, optimize=True))
+
+
+def einsum(subscripts: str, *operands: Any) -> np.ndarray:
+    """`numpy.einsum` in float64, on the `values` of the operands."""
+    return np.asarray(np.einsum(subscripts, *map(values, operands), optimize=True))
+
+
+def _as_scheme(scheme: Scheme | str) -> Scheme:
+    return scheme if isinstance(scheme, Scheme) else Scheme(scheme)
+
+
+def _widen(x: Any) -> np.ndarray:
+    x = as_float(x)
+    return flush(x.astype(working_dtype(x.dtype), copy=False))
+
+
+def _calibrate(x: np.ndarray, scheme: Scheme, tensor_scale: np.ndarray | None) -> Params:
+    if scheme.calibration not in ("minmax", "full_range"):
+        raise ValueError(
+            f"The oracle has no calibration {scheme.calibration!r}: pass the scale and offset."
+        )
+    fmt = format_of(scheme)
+    low = reduce_blocks(np.minimum, x, scheme.block)
+    high = reduce_blocks(np.maximum, x, scheme.block)
+    finite = np.isfinite(low) & np.isfinite(high)
+
+    # Every rule spreads the range [low, high] over some number of steps.
+    steps = fmt.hi
+    if scheme.symmetric:
+        low, high = np.zeros_like(low), np.maximum(high, -low)
+    if isinstance(fmt, Integers) and not scheme.symmetric:
+        steps = fmt.hi - fmt.lo
+    elif isinstance(fmt, Integers) and scheme.calibration == "full_range":
+        steps = (fmt.hi - fmt.lo) / 2
+    scale = _range_over(low, high, steps)
+
+    if np.dtype(scheme.scale_dtype) == _E4M3:
+        if tensor_scale is None:
+            needed = _range_over(low, high, steps * largest(_E4M3))[finite & (high > low)]
+            top = round_up(needed.max() if needed.size else np.ones(()), np.float32)
+            tensor_scale = top.reshape((1,) * x.ndim)
+        least = float(ml_dtypes.finfo(_E4M3).smallest_subnormal)
+        scale = np.clip(scale / tensor_scale, least, largest(_E4M3))
+    scale = np.where(finite, np.where(high > low, scale, 1), np.nan)
+    scale = round_up(scale, scheme.scale_dtype)
+
+    offset = None
+    if isinstance(fmt, Integers) and not scheme.symmetric:
+        zero = np.clip(fmt.lo - np.rint(low / _step(scale, tensor_scale, x.dtype)), fmt.lo, fmt.hi)
+        offset = np.where(np.isnan(zero), 0, zero).astype(fmt.dtype)
+    return Params(scale, offset, tensor_scale)
+
+
+def _range_over(low: np.ndarray, high: np.ndarray, steps: float) -> np.ndarray:
+    divisor = high.dtype.type(steps)
+    width = high - low
+    step = np.where(np.isinf(width), (high / 2 - low / 2) / divisor * 2, width / divisor)
+    return np.asarray(np.maximum(step, SMALLEST_NORMAL))
+
+
+def _step(scale: Any, tensor_scale: Any, dtype: np.dtype) -> np.ndarray:
+    """The distance between neighbouring integer codes in each block, in `dtype`."""
+    scale = flush(np.asarray(scale).astype(dtype))
+    if tensor_scale is None:
+        return scale
+    # Two float32 factors multiply exactly in float64, so a zero here is a true one.
+    exact = scale.astype(np.float64) * np.asarray(tensor_scale, np.float64)
+    magnitude = np.maximum(np.abs(exact).astype(np.float32), SMALLEST_NORMAL)
+    return np.where(exact == 0, exact, np.copysign(magnitude, exact)).astype(dtype)
+
+
+def _factors(q: Any, dtype: np.dtype) -> tuple[np.ndarray, np.ndarray]:
+    """`s` and `code - z` for each element."""
+    level = np.asarray(format_of(q.scheme).decode(np.asarray(q.unpack())), dtype)
+    if q.offset is not None:
+        level = level - spread(np.asarray(q.offset).astype(dtype), q.shape, q.scheme.block)
+    return spread(_step(q.scale, q.tensor_scale, dtype), q.shape, q.scheme.block), level
