@@ -1,7 +1,46 @@
 """Quantized tensors and models for JAX, with Pallas GPU kernels."""
 
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from jaxquant._ops.choice import implementation
+from jaxquant._ops.einsum import einsum
+from jaxquant._ops.products import dot_general, matmul
 from jaxquant._ops.quantization import calibrate, dequantize, quantize
 from jaxquant._qtensor import QTensor, concatenate
+from jaxquant._recipe import Recipe
 from jaxquant._scheme import QParams, Scheme
+from jaxquant._tracing.explain import explain
 
-__all__ = ["QParams", "QTensor", "Scheme", "calibrate", "concatenate", "dequantize", "quantize"]
+if TYPE_CHECKING:
+    from jaxquant import nnx as nnx
+    from jaxquant import testing as testing
+
+__all__ = [
+    "QParams",
+    "QTensor",
+    "Recipe",
+    "Scheme",
+    "calibrate",
+    "concatenate",
+    "dequantize",
+    "dot_general",
+    "einsum",
+    "explain",
+    "implementation",
+    "matmul",
+    "quantize",
+]
+
+# Loaded on first use, so that `import jaxquant` does not import Flax.
+_SUBMODULES = ("nnx", "testing")
+
+
+def __getattr__(name: str) -> Any:
+    if name in _SUBMODULES:
+        return importlib.import_module(f"{__name__}.{name}")
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return sorted([*__all__, *_SUBMODULES])

@@ -79,7 +79,7 @@ def _split(x: jax.Array, block: Block) -> tuple[jax.Array, Sequence[int]]:
 
 
 def reduce(reduction: Callable[..., jax.Array], x: jax.Array, block: Block) -> jax.Array:
-    """Reduce each block together with zero, which the padding of a last block then cannot change."""
+    """Reduce each block together with zero, so that padding the last one changes nothing."""
     blocks, _ = _split(x, block)
     return reduction(blocks, axis=tuple(range(1, blocks.ndim, 2)), initial=0)
 

@@ -16,7 +16,7 @@ from jaxquant._formats import Format
 def encode(
     ratio: jax.Array, fmt: Format, offset: jax.Array | None = None, noise: jax.Array | None = None
 ) -> jax.Array:
-    """The codes for `ratio = x / scale`. Uniform `noise` in [0, 1) makes the rounding stochastic."""
+    """The codes for `ratio = x / scale`. Uniform `noise` in [0, 1) rounds stochastically."""
     is_nan = ratio != ratio
     ratio = jnp.where(is_nan, 0, ratio)
     if fmt.kind == "integer":

@@ -26,31 +26,34 @@ class Layout:
 
     Attributes:
         scheme: with its block written out, never None.
-        minor: the axes that are stored last, in that order, as negative numbers. The last is packed.
+        minor: the axes stored last, in that order, as negative numbers. The last is packed.
         spare_bits: the unused bits that end each packed row.
+        interleaved: whether the packed rows are interleaved; see `_packing`.
         remainders: each minor axis's length modulo its block, which shows a cut inside a block.
     """
 
     scheme: Scheme
     minor: tuple[int, ...]
     spare_bits: int
+    interleaved: bool
     remainders: tuple[int, ...]
 
     @classmethod
     def of(cls, scheme: Scheme, shape: Shape, last: Sequence[int] = ()) -> "Layout":
-        """The layout for `shape`, with the blocked axes among `last` at the end, in that order."""
+        """The layout for `shape`, with the axes `last` stored at the very end, in that order."""
         block = _blocks.per_axis(scheme.block, shape)
         if scheme.block is None:
             scheme = dataclasses.replace(scheme, block=block)
         bits = format_of(scheme).bits
         blocked = _blocks.blocked_axes(block)
-        minor = [a for a in blocked if a not in last] + [a for a in last if a in blocked]
+        minor = [a for a in blocked if a not in last] + list(last)
         if not minor and shape and bits < 8:
             minor = [len(shape) - 1]
         return cls(
             scheme,
             minor=tuple(axis - len(shape) for axis in minor),
             spare_bits=_packing.spare_bits(shape[minor[-1]], bits) if minor else 0,
+            interleaved=bool(minor) and _packing.can_interleave(shape[minor[-1]], bits),
             remainders=tuple(shape[a] % size if (size := block[a]) else 0 for a in minor),
         )
 
@@ -78,7 +81,7 @@ class Layout:
             raise ValueError(
                 f"This QTensor has lost an axis: {self.scheme} needs {self.rank} axes, and its "
                 f"codes have {ndim}. vmap and scan may map only the axes to the left of the first "
-                "blocked one. Stack along a new leading axis, or use a block of 1 on the mapped axis."
+                "blocked one. Stack along a new leading axis, or give the mapped axis blocks of 1."
             )
         minor = tuple(axis + ndim for axis in self.minor)
         return tuple(axis for axis in range(ndim) if axis not in minor) + minor
@@ -91,10 +94,11 @@ class Layout:
         return tuple(stored[order.index(axis)] for axis in range(len(stored)))
 
     def is_cut(self, stored: Shape) -> bool:
-        """Whether codes of this shape have been split inside a block or inside a code."""
+        """Whether codes of this shape have been split inside a block, a code or a span."""
         shape, block = self.shape(stored), self.block(len(stored))
         remainders = tuple(shape[a] % size if (size := block[a]) else 0 for a in self.minor)
-        stray_bits = self.packed and (8 * stored[-1] - self.spare_bits) % self.format.bits
+        unit = self.format.bits * (_packing.SPAN if self.interleaved else 1)
+        stray_bits = self.packed and (8 * stored[-1] - self.spare_bits) % unit
         return remainders != self.remainders or bool(stray_bits)
 
     def to_stored_order(self, array: jax.Array) -> jax.Array:
@@ -106,10 +110,11 @@ class Layout:
     def store(self, codes: jax.Array) -> jax.Array:
         """Raw codes in the logical shape, as they are stored."""
         codes = self.to_stored_order(codes)
-        return _packing.pack(codes, self.format) if self.packed else codes
+        return _packing.pack(codes, self.format, self.interleaved) if self.packed else codes
 
     def load(self, stored: jax.Array) -> jax.Array:
         """The inverse of `store`."""
         if self.packed:
-            stored = _packing.unpack(stored, self.format, self.shape(stored.shape)[self.minor[-1]])
+            length = self.shape(stored.shape)[self.minor[-1]]
+            stored = _packing.unpack(stored, self.format, self.interleaved, length)
         return self.to_logical_order(stored)

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import jax
 import jax.numpy as jnp
 
-from jaxquant import _blocks
+from jaxquant import _blocks, _exact
 from jaxquant._blocks import Block, Shape
 from jaxquant._layout import Layout
 from jaxquant._scheme import Scheme
@@ -44,12 +44,20 @@ class Parts:
         """The axes that are stored last, in that order."""
         return tuple(axis + self.ndim for axis in self.layout.minor)
 
+    @property
+    def order(self) -> tuple[int, ...]:
+        """Every axis, in the order that it is stored."""
+        return self.layout.order(self.ndim)
+
     def codes(self) -> jax.Array:
         """One raw code per element, in the logical shape."""
         return self.layout.load(self.packed)
 
     def layout_for(self, shape: Shape, block: Block, last: Sequence[int]) -> Layout:
         """The layout of a rearrangement of this tensor."""
+        # An axis without blocks stays among the last only if a recipe put one there.
+        if len(self.minor) < 2 or all(self.block[axis] != 1 for axis in self.minor):
+            last = [axis for axis in last if block[axis] != 1]
         while block[:1] == (1,) and len(block) > len(self.layout.scheme.block or ()):
             block = block[1:]
         return Layout.of(dataclasses.replace(self.layout.scheme, block=block), shape, last)
@@ -61,7 +69,8 @@ class Parts:
         if self.layout.is_cut(self.packed.shape):
             raise ValueError(
                 f"This QTensor's codes were cut inside a block or a byte: {scheme} does not fit "
-                f"the shape {shape} that is left. Split it only between whole blocks."
+                f"the shape {shape} that is left. Split it only between whole blocks, and 4-bit "
+                "codes only at multiples of 32."
             )
         for name, array in (("scale", self.scale), ("offset", self.offset)):
             if array is not None and array.shape != grid:
@@ -96,3 +105,15 @@ def per_matrix(tensor_scale: jax.Array, layout: Layout, grid: Shape) -> jax.Arra
     """`tensor_scale`, repeated for each matrix of a stack so that `scan` can slice every leaf."""
     stacked = max(len(grid) - max(layout.rank, 2), 0)
     return jnp.broadcast_to(tensor_scale, grid[:stacked] + tensor_scale.shape[stacked:])
+
+
+def effective_scale(
+    scale: jax.Array, tensor_scale: jax.Array | None, dtype: jax.typing.DTypeLike = jnp.float32
+) -> jax.Array:
+    """Both levels of scale as one, in the working dtype `dtype`."""
+    if tensor_scale is None:
+        return scale.astype(dtype)
+    scale = scale.astype(jnp.float32)
+    product = scale * tensor_scale
+    floor = jnp.sign(scale) * jnp.sign(tensor_scale) * _exact.TINY
+    return jnp.where(jnp.abs(product) < _exact.TINY, floor, product).astype(dtype)

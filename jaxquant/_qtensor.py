@@ -137,6 +137,8 @@ class QTensor:
 
     def __getitem__(self, key: Any) -> "QTensor":
         """Index as NumPy does, or raise if a slice cuts across blocks."""
+        if key is ...:
+            return self
         return self._with(_indexing.index(parts_of(self), key))
 
     def __len__(self) -> int:

@@ -18,7 +18,7 @@ def transpose(parts: Parts, axes: tuple[int, ...]) -> Parts:
     moved = jax.tree.map(lambda array: array.transpose(axes), _parameters(parts))
     if parts.layout.packed and axes[layout.minor[-1]] != parts.minor[-1]:
         return Parts(layout.store(parts.codes().transpose(axes)), *moved, layout)
-    before, after = parts.layout.order(parts.ndim), layout.order(parts.ndim)
+    before, after = parts.order, layout.order(parts.ndim)
     return Parts(parts.packed.transpose([before.index(axes[a]) for a in after]), *moved, layout)
 
 

@@ -19,7 +19,7 @@ class Use:
         name: the weight's path in the arguments.
         shape: its shape at the point of use.
         scheme: its scheme.
-        path: "pallas", "interpret" or "xla" for a product; else "dequantize" or "unused".
+        path: "pallas", "interpret" or "xla" for a product; else "lookup", "dequantize" or "unused".
         reason: the kernel that runs, or why none does.
     """
 

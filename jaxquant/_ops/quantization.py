@@ -164,3 +164,12 @@ def dequantize(q: QTensor, dtype: Any = None) -> jax.Array:
 
 
 _dequantize = jax.jit(elementwise.dequantize, static_argnums=1)
+
+
+@jax.jit
+def take_rows(q: QTensor, ids: jax.Array) -> jax.Array:
+    """`jnp.take(dequantize(q), ids, axis=0)`, which gives NaN for an id out of range."""
+    rows = _dequantize(parts_of(q[ids]), q.dtype)
+    ids, count = ids.astype(jnp.int32), q.shape[0]
+    inside = (ids >= -count) & (ids < count) | (count == 1)  # Flax ignores ids for a single row.
+    return jnp.where(inside[..., None], rows, jnp.nan)

@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxquant import _blocks, _exact
+from jaxquant._parts import effective_scale
 from jaxquant._scheme import QParams, Scheme, format_of
 
 _E4M3_MAX = 448.0
@@ -45,15 +46,3 @@ def calibrate(x: jax.Array, scheme: Scheme, tensor_scale: jax.Array | None = Non
     offset = jnp.clip(fmt.lo - jnp.round(_exact.divide(low, step)), fmt.lo, fmt.hi)
     offset = jnp.where(step != step, 0, offset).astype(fmt.code_dtype)
     return QParams(scale, offset, tensor_scale)
-
-
-def effective_scale(
-    scale: jax.Array, tensor_scale: jax.Array | None, dtype: jax.typing.DTypeLike = jnp.float32
-) -> jax.Array:
-    """Both levels of scale as one, in the working dtype `dtype`."""
-    if tensor_scale is None:
-        return scale.astype(dtype)
-    scale = scale.astype(jnp.float32)
-    product = scale * tensor_scale
-    floor = jnp.sign(scale) * jnp.sign(tensor_scale) * _exact.TINY
-    return jnp.where(jnp.abs(product) < _exact.TINY, floor, product).astype(dtype)

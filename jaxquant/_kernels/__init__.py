@@ -1,0 +1,1 @@
+"""The Pallas Mosaic GPU back end."""

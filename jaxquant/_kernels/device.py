@@ -1,0 +1,57 @@
+"""The GPU that kernels will run on."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+from jax.extend.core import Primitive
+from jax.interpreters import batching, mlir
+
+_H100_CORES = 132
+
+
+def current() -> Any:
+    device = jax.config.jax_default_device  # type: ignore[attr-defined]
+    return jax.devices(device)[0] if device is None or isinstance(device, str) else device
+
+
+def is_cuda() -> bool:
+    return "." in str(getattr(current(), "compute_capability", ""))
+
+
+def is_hopper() -> bool:
+    return is_cuda() and current().compute_capability == "9.0"
+
+
+def why_not_hopper() -> str:
+    return f"the kernels need a Hopper GPU (H100, H200), and the device is {current().device_kind}"
+
+
+def cores() -> int:
+    """The number of multiprocessors. Without a Hopper GPU, kernels are planned for an H100."""
+    return current().core_count if is_hopper() else _H100_CORES
+
+
+def require_cuda(x: jax.Array) -> jax.Array:
+    """`x`, in a computation that only lowers for CUDA.
+
+    The platform is not known until then: a CPU host may export a program for a GPU, and a GPU host
+    may be handed CPU arrays.
+    """
+    return _require_cuda.bind(x)
+
+
+def _refuse(ctx: Any, x: Any) -> Sequence[Any]:
+    raise ValueError(
+        'implementation="pallas" needs a Hopper GPU (H100, H200), but this call runs on '
+        f'{", ".join(ctx.module_context.platforms)}. Use "auto", or "interpret" to run the '
+        "kernel's body there."
+    )
+
+
+_require_cuda = Primitive("require_cuda")
+_require_cuda.def_impl(lambda x: jax.jit(require_cuda)(x))
+_require_cuda.def_abstract_eval(lambda x: x)
+batching.defvectorized(_require_cuda)
+mlir.register_lowering(_require_cuda, _refuse)
+mlir.register_lowering(_require_cuda, lambda ctx, x: [x], platform="cuda")

@@ -1,0 +1,109 @@
+"""How the weight-only kernel divides a product among multiprocessors, from a model of its cost."""
+
+import dataclasses
+import functools
+import math
+
+_SHARED_BYTES = 227 * 1024 - 2048  # Hopper's limit for a block, less barriers and alignment.
+
+
+@dataclasses.dataclass(frozen=True)
+class Problem:
+    """x (m, k) times the transpose of codes (n, k)."""
+
+    m: int
+    n: int
+    k: int
+    bits: int
+    group: int  # At least k for one scale per row.
+    float16: bool
+    float_offset: bool
+    out_bytes: int
+    cores: int
+
+
+@dataclasses.dataclass(frozen=True)
+class Plan:
+    """One block's share of a Problem.
+
+    Attributes:
+        tokens: the rows of x in a block.
+        row_warpgroups: the warpgroups that lie side by side, with 64 rows of codes each.
+        k_warpgroups: the warpgroups that take turns along K.
+        split: the blocks of a cluster, which each take a part of K.
+        tile_k: the length of K in one pipeline stage.
+        stages: the pipeline's depth.
+        scale_sums: scale each group's float32 sum, rather than its weights. That is less work for
+            a few tokens, and is needed where 16 bits cannot hold a scale or an offset.
+    """
+
+    tokens: int
+    row_warpgroups: int
+    k_warpgroups: int
+    split: int
+    tile_k: int
+    stages: int
+    scale_sums: bool
+
+    @property
+    def rows(self) -> int:
+        return 64 * self.row_warpgroups
+
+    def steps(self, k: int) -> int:
+        """The stages that one block runs through. Those past the end of K read zeros."""
+        return math.ceil(k / (self.tile_k * self.split * self.k_warpgroups)) * self.k_warpgroups
+
+
+@functools.cache
+def plan(problem: Problem) -> Plan:
+    return min(candidates(problem), key=lambda candidate: _cycles(problem, candidate))
+
+
+def candidates(problem: Problem) -> list[Plan]:
+    grouped = problem.group < problem.k
+    must_scale_sums = problem.float_offset or (grouped and problem.float16)
+    # Accumulators must fit in registers, and the output tile in shared memory.
+    most = 64 if problem.float_offset else 128 if must_scale_sums or problem.out_bytes > 2 else 256
+    counts = {math.ceil(problem.m / limit) for limit in (32, 64, 128, 256) if limit <= most}
+    plans = []
+    for tokens in sorted({8 * math.ceil(problem.m / count / 8) for count in counts}):
+        scale_sums = must_scale_sums or (grouped and tokens <= min(32, problem.group // 2))
+        shapes = [(1, 1), (2, 1), (1, 2)]
+        if tokens <= (16 if problem.float_offset else 32 if scale_sums else 64):
+            shapes += [(4, 1), (2, 2), (1, 4)]
+        tile_k = 256 if tokens <= 32 else 128 if tokens <= 128 else 64
+        for rows, turns in shapes:
+            for split in (1, 2):
+                draft = Plan(tokens, rows, turns, split, tile_k, 0, scale_sums)
+                if stages := _stages(problem, draft):
+                    plans.append(dataclasses.replace(draft, stages=stages))
+    return plans
+
+
+def _stage_bytes(problem: Problem, plan: Plan) -> int:
+    parameters = 8 * plan.rows * math.ceil(plan.tile_k / problem.group)
+    return plan.tile_k * (plan.rows * problem.bits // 8 + 2 * plan.tokens) + parameters
+
+
+def _stages(problem: Problem, plan: Plan) -> int:
+    """The pipeline's depth, or 0 if each warpgroup cannot have two stages."""
+    partial_sums = 4 * max(plan.k_warpgroups - 1, plan.split - 1)
+    free = _SHARED_BYTES - plan.rows * plan.tokens * (problem.out_bytes + partial_sums)
+    turns = plan.k_warpgroups
+    each = min(free // (_stage_bytes(problem, plan) * turns), max(4 // turns, 2))
+    return min(each * turns, plan.steps(problem.k)) if each >= 2 else 0
+
+
+def _cycles(problem: Problem, plan: Plan) -> float:
+    """An estimate, with constants fitted to timings on an H100."""
+    warpgroups = plan.row_warpgroups * plan.k_warpgroups
+    # For 64 by 64 codes, on a busy multiprocessor, and in a warpgroup that has one to itself.
+    busy = max(90, 45 + 2 * plan.tokens)
+    per_tile = max(busy, (busy + 130) / warpgroups)
+    compute = per_tile * plan.row_warpgroups * plan.tile_k / 64
+    step = max(compute, _stage_bytes(problem, plan) / 40)
+    fixed = (
+        4000 + 12 * plan.tokens + 100 * warpgroups + (1000 + 20 * plan.tokens) * (plan.split - 1)
+    )
+    blocks = math.ceil(problem.n / plan.rows) * math.ceil(problem.m / plan.tokens) * plan.split
+    return math.ceil(blocks / problem.cores) * (fixed + step * plan.steps(problem.k))

@@ -1,0 +1,393 @@
+"""16-bit activations times packed weights on Hopper, dequantized in registers.
+
+Only a `wgmma`'s left operand may come from registers, so a block computes `codes @ x.T` and
+transposes the result on its way out. One warpgroup copies tiles into a ring of shared-memory
+stages, and the others decode and multiply them. The copy engine reads zeros past an array's end and
+drops writes there, so no size has to divide. Partial sums are added in a fixed order.
+"""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from jaxquant._formats import Format
+from jaxquant._kernels import decoding
+from jaxquant._kernels.decoding import MATRIX, ROWS, per_row
+from jaxquant._kernels.planning import Plan, Problem
+
+
+@dataclasses.dataclass(frozen=True)
+class Kernel:
+    """The kernel for one problem. Scales are (groups, n) if `groups_first`, else the reverse."""
+
+    problem: Problem
+    plan: Plan
+    format: Format
+    groups_first: bool
+    out_dtype: np.dtype
+    interpret: bool
+
+    @property
+    def grouped(self) -> bool:
+        return self.problem.group < self.problem.k
+
+    @property
+    def staged(self) -> bool:
+        """Whether scales travel with their codes. The copy engine needs 16-byte rows for that."""
+        return self.grouped and self.groups_first and self.problem.n % 16 == 0
+
+    @property
+    def shifted(self) -> bool:
+        """Whether the last block moves back to end at row n, as ordinary loads must stay inside."""
+        n, rows = self.problem.n, self.plan.rows
+        return not self.staged and n > rows and n % rows != 0
+
+    @property
+    def groups_per_stage(self) -> int:
+        return math.ceil(self.plan.tile_k / self.problem.group)
+
+    @property
+    def panel(self) -> int:
+        """The codes in one swizzled row of shared memory, which is at most 128 bytes."""
+        return min(self.plan.tile_k, 1024 // self.format.bits)
+
+    @property
+    def tiles(self) -> tuple[int, int]:
+        return pl.cdiv(self.problem.n, self.plan.rows), pl.cdiv(self.problem.m, self.plan.tokens)
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def multiply(
+    kernel: Kernel, x: jax.Array, packed: jax.Array, parameters: tuple[jax.Array, ...]
+) -> jax.Array:
+    """`x @ weight.T`. `parameters` holds the scales and, if there are any, the offsets."""
+    plan, (m, n) = kernel.plan, (kernel.problem.m, kernel.problem.n)
+    if m > 8 and m % 8:
+        x = jnp.pad(x, ((0, -m % 8), (0, 0)))  # Activations are copied in tiles of 8 rows.
+    if n < plan.rows and not kernel.staged:
+        padding = ((0, 0), (0, plan.rows - n))[:: 1 if kernel.groups_first else -1]
+        parameters = tuple(jnp.pad(p, padding) for p in parameters)
+    words = decoding.as_words(packed, kernel.format)
+
+    width = kernel.tiles[0] * plan.rows if kernel.shifted else n + -n % 8
+    outputs = [jax.ShapeDtypeStruct((m, width), kernel.out_dtype)]
+    if plan.split > 1:
+        shape = math.prod(kernel.tiles), plan.row_warpgroups, 64, plan.tokens
+        outputs.append(jax.ShapeDtypeStruct(shape, jnp.float32))
+    y, *_ = plgpu.kernel(
+        lambda *refs, **scratch: _Block(kernel, *refs, **scratch).run(),
+        out_type=outputs,
+        scratch_types=_scratch(kernel, x, words, parameters),
+        grid=(math.prod(kernel.tiles),),
+        grid_names=("tile",),
+        cluster=(plan.split,) if plan.split > 1 else (),
+        cluster_names=("part",) if plan.split > 1 else (),
+        num_threads=plan.row_warpgroups * plan.k_warpgroups + 1,
+        thread_name="warpgroup",
+        kernel_name="jaxquant_weight_only",
+        interpret=plgpu.InterpretGPUParams(detect_races=True) if kernel.interpret else None,
+    )(x, words, parameters)
+    if kernel.shifted:
+        return jnp.concatenate([y[:, : width - plan.rows], y[:, -(n % plan.rows) :]], 1)
+    return y[:, :n]
+
+
+def _scratch(
+    kernel: Kernel, x: jax.Array, words: jax.Array, parameters: tuple[jax.Array, ...]
+) -> dict[str, Any]:
+    plan, problem = kernel.plan, kernel.problem
+    sides, turns, panels = plan.row_warpgroups, plan.k_warpgroups, plan.tile_k // kernel.panel
+    x_width = math.gcd(problem.k, 64, problem.group if plan.scale_sums and kernel.grouped else 0)
+    staged = parameters if kernel.staged else ()
+    scratch = {
+        "x_tiles": plgpu.SMEM(
+            (plan.stages, plan.tokens, plan.tile_k),
+            x.dtype,
+            transforms=(plgpu.TilingTransform((8, x_width)), plgpu.SwizzleTransform(2 * x_width)),
+        ),
+        # Tiling would need n to be a multiple of 8. Swizzled rows alone lie the same way.
+        "code_tiles": plgpu.SMEM(
+            (
+                plan.stages,
+                panels,
+                plan.rows,
+                kernel.panel // decoding.codes_per_word(kernel.format),
+            ),
+            words.dtype,
+            transforms=(plgpu.SwizzleTransform(kernel.panel * problem.bits // 8),),
+        ),
+        "parameter_tiles": [
+            plgpu.SMEM((plan.stages, kernel.groups_per_stage, max(plan.rows, 128)), p.dtype)
+            if kernel.groups_per_stage * plan.rows * p.dtype.itemsize % 128
+            else plgpu.SMEM((plan.stages, kernel.groups_per_stage, plan.rows), p.dtype)
+            for p in staged
+        ],
+        "y_tiles": plgpu.SMEM(
+            (sides, plan.tokens, 64),
+            kernel.out_dtype,
+            transforms=(plgpu.SwizzleTransform(128),) if problem.out_bytes == 2 else (),
+        ),
+        "filled": plgpu.Barrier(num_arrivals=1 + panels + len(staged), num_barriers=plan.stages),
+        "emptied": plgpu.Barrier(num_arrivals=sides, num_barriers=plan.stages),
+    }
+    if turns > 1 or plan.split > 1:
+        scratch["sums"] = plgpu.SMEM((sides, max(turns - 1, 1), 64, plan.tokens), jnp.float32)
+    if turns > 1:
+        scratch["summed"] = plgpu.Barrier(num_arrivals=turns - 1, num_barriers=sides)
+    if plan.split > 1:
+        scratch["sent"] = plgpu.ClusterBarrier(collective_axes=("part",), num_barriers=sides)
+    return scratch
+
+
+class _Block:
+    """The program of one thread block, over its global and shared memory."""
+
+    def __init__(
+        self, kernel: Kernel, x: Any, words: Any, parameters: Any, *outputs: Any, **shared: Any
+    ) -> None:
+        self.kernel, self.plan, self.shared = kernel, kernel.plan, shared
+        self.x, self.words, self.parameters, self.outputs = x, words, parameters, outputs
+        self.steps = self.plan.steps(kernel.problem.k)
+        self.tile = lax.axis_index("tile")
+        self.part: Any = lax.axis_index("part") if self.plan.split > 1 else 0
+        # Blocks that run together share their activations and codes in the L2 cache.
+        row_tile, token_tile = (
+            plgpu.planar_snake(self.tile, kernel.tiles, 1, 4)
+            if kernel.tiles[1] > 1
+            else (self.tile, 0)
+        )
+        self.first_row = self.first_column = row_tile * self.plan.rows
+        if kernel.shifted:
+            self.first_row = jnp.minimum(self.first_row, kernel.problem.n - self.plan.rows)
+        self.tokens = pl.ds(token_tile * self.plan.tokens, self.plan.tokens)
+        self.warpgroup = lax.axis_index("warpgroup")
+        self.side = lax.rem(self.warpgroup, np.int32(self.plan.row_warpgroups))
+        self.turn = lax.div(self.warpgroup, np.int32(self.plan.row_warpgroups))
+
+    def run(self) -> None:
+        consumers = self.plan.row_warpgroups * self.plan.k_warpgroups
+        needs_registers = consumers == 2 and self.plan.tokens > 64
+
+        @pl.when(self.warpgroup == consumers)
+        def _() -> None:
+            if needs_registers:
+                plgpu.set_max_registers(40, action="decrease")
+            pl.loop(0, self.steps)(self.fetch)
+
+        @pl.when(self.warpgroup < consumers)
+        def _() -> None:
+            if needs_registers:
+                plgpu.set_max_registers(232, action="increase")
+            y = self.sum_scaled_groups() if self.plan.scale_sums else self.sum_scaled_weights()
+            self.add_turns(y, functools.partial(self.add_parts, then=self.store))
+
+    def slot(self, step: jax.Array) -> jax.Array:
+        return lax.rem(step, jnp.asarray(self.plan.stages, step.dtype))
+
+    def first_group(self, step: jax.Array) -> jax.Array:
+        k = (self.part * self.steps + step) * self.plan.tile_k
+        return lax.div(k, jnp.asarray(self.kernel.problem.group, k.dtype))
+
+    def fetch(self, step: jax.Array) -> None:
+        plan, shared, slot = self.plan, self.shared, self.slot(step)
+        pl.when(step >= plan.stages)(lambda: plgpu.barrier_wait(shared["emptied"].at[slot]))
+        copy = functools.partial(plgpu.copy_gmem_to_smem, barrier=shared["filled"].at[slot])
+        index = self.part * self.steps + step
+        _, panels, _, width = shared["code_tiles"].shape
+        for panel in range(panels):
+            columns = pl.ds((index * panels + panel) * width, width)
+            rows = pl.ds(self.first_row, plan.rows)
+            copy(self.words.at[rows, columns], shared["code_tiles"].at[slot, panel])
+        for source, tiles in zip(self.parameters, shared["parameter_tiles"], strict=False):
+            groups = pl.ds(self.first_group(step), tiles.shape[1])
+            copy(source.at[groups, pl.ds(self.first_row, tiles.shape[2])], tiles.at[slot])
+        columns = pl.ds(index * plan.tile_k, plan.tile_k)
+        copy(self.x.at[self.tokens, columns], shared["x_tiles"].at[slot])
+
+    def release(self, step: jax.Array) -> None:
+        @pl.when((step >= 0) & (step + self.plan.stages < self.steps))
+        def _() -> None:
+            plgpu.commit_smem()  # Orders this warpgroup's reads before the copy engine's writes.
+            plgpu.barrier_arrive(self.shared["emptied"].at[self.slot(step)])
+
+    def read_group(self, group: Any) -> "_Group":
+        rows = pl.ds(self.first_row + 64 * self.side, 64)
+        index = (group, rows) if self.kernel.groups_first else (rows, group)
+        loads = (plgpu.load(p.at[index], layout=ROWS, optimized=False) for p in self.parameters)
+        return _Group.of(self.x.dtype, *loads)
+
+    def await_stage(self, step: jax.Array) -> list["_Group"]:
+        """Wait for a stage's tiles, and read the parameters of its groups, if it has any."""
+        kernel, slot, count = self.kernel, self.slot(step), self.kernel.groups_per_stage
+        groups = []
+        if kernel.grouped and not kernel.staged:
+            first, last = self.first_group(step), (kernel.problem.k - 1) // kernel.problem.group
+            groups = [self.read_group(jnp.minimum(first + i, last)) for i in range(count)]
+        plgpu.barrier_wait(self.shared["filled"].at[slot])
+        for i in range(count if kernel.staged else 0):
+            refs = (
+                t.at[slot, i, pl.ds(64 * self.side, 64)] for t in self.shared["parameter_tiles"]
+            )
+            groups.append(_Group.of(self.x.dtype, *(plgpu.load(r, layout=ROWS) for r in refs)))
+        return groups
+
+    def decode(self, step: jax.Array, start: int, size: int, offset: jax.Array) -> jax.Array:
+        kernel, (panel, start) = self.kernel, divmod(start, self.kernel.panel)
+        codes = self.shared["code_tiles"].at[self.slot(step), panel, pl.ds(64 * self.side, 64)]
+        return decoding.decode(
+            codes, start, size, kernel.format, offset, self.x.dtype, kernel.interpret
+        )
+
+    def x_tile(self, step: jax.Array, start: int, size: int) -> Any:
+        return self.shared["x_tiles"].at[self.slot(step), :, pl.ds(start, size)].T
+
+    def over_steps[T](self, body: Callable[[jax.Array, T], T], state: T, unroll: int = 1) -> T:
+        turns = self.plan.k_warpgroups
+        count = self.steps // turns
+        return lax.fori_loop(
+            0,
+            count,
+            lambda i, state: body(i.astype(jnp.int32) * turns + self.turn, state),
+            state,
+            unroll=unroll if count % unroll == 0 else 1,
+        )
+
+    def sum_scaled_groups(self) -> jax.Array:
+        """Multiply each group's codes apart, and add its sum times its scale."""
+        kernel, shape = self.kernel, (64, self.plan.tokens)
+        size = min(self.plan.tile_k, 128, kernel.problem.group if kernel.grouped else 128)
+        whole_row = [] if kernel.grouped else [self.read_group(0)]
+
+        def product(weights: jax.Array, x: Any) -> jax.Array:
+            def scoped(accumulator: Any) -> jax.Array:
+                plgpu.wgmma(accumulator, weights, x)
+                return accumulator[...]
+
+            return pl.run_scoped(scoped, plgpu.ACC(shape, jnp.float32))
+
+        def add_stage(step: jax.Array, total: jax.Array) -> jax.Array:
+            groups = self.await_stage(step) + whole_row
+            for start in range(0, self.plan.tile_k, size):
+                group = groups[start // kernel.problem.group if kernel.grouped else 0]
+                x = self.x_tile(step, start, size)
+                if kernel.problem.float_offset:
+                    # 16 bits cannot hold every offset, so it is taken off the sum.
+                    ones = jnp.full((64, size), decoding.unit(x.dtype), x.dtype)
+                    part = product(self.decode(step, start, size, 0 * group.offset), x)
+                    x_sums = product(plgpu.layout_cast(ones, MATRIX), x)
+                    part -= x_sums * per_row(group.offset, shape)
+                else:
+                    part = product(self.decode(step, start, size, group.offset), x)
+                total += part * per_row(group.scale, shape)
+            self.release(step)
+            return total
+
+        return self.over_steps(add_stage, plgpu.layout_cast(jnp.zeros(shape, jnp.float32), MATRIX))
+
+    def sum_scaled_weights(self) -> jax.Array:
+        """Keep one sum, of weights that are scaled first or, with one scale a row, afterwards."""
+        kernel, plan, shape = self.kernel, self.plan, (64, self.plan.tokens)
+        whole_row = None if kernel.grouped else self.read_group(0)
+        # With many tokens, decoding the next weights has to overlap the last multiplication.
+        overlap = plan.tokens > 32
+
+        def weights(step: jax.Array, start: int, groups: list[_Group]) -> jax.Array:
+            if whole_row is not None:
+                return self.decode(step, start, 64, whole_row.offset)
+            size, pieces = min(kernel.problem.group, 64), []
+            for first in range(start, start + 64, size):
+                group = groups[first // kernel.problem.group]
+                scale = per_row(group.scale.astype(self.x.dtype), (64, size))
+                pieces.append(self.decode(step, first, size, group.offset) * scale)
+            return jnp.concatenate(pieces, 1)
+
+        def scoped(accumulator: Any) -> jax.Array:
+            def add_stage(step: jax.Array, _: None) -> None:
+                groups = self.await_stage(step)
+                for start in range(0, plan.tile_k, 64):
+                    x = self.x_tile(step, start, 64)
+                    plgpu.wgmma(accumulator, weights(step, start, groups), x)
+                    plgpu.wgmma_wait(1)
+                    if overlap and start == 0:
+                        self.release(step - plan.k_warpgroups)
+                if not overlap:
+                    plgpu.wgmma_wait(0)
+                    self.release(step)
+
+            # Two sets of registers must take turns, so a loop body needs two multiplications.
+            self.over_steps(add_stage, None, unroll=2 if plan.tile_k == 64 else 1)
+            return accumulator[...]
+
+        y = pl.run_scoped(scoped, plgpu.ACC(shape, jnp.float32))
+        return y if whole_row is None else y * per_row(whole_row.scale, shape)
+
+    def add_turns(self, y: jax.Array, then: Callable[[jax.Array], None]) -> None:
+        """Add up the warpgroups that shared K, and go on in the first."""
+        if self.plan.k_warpgroups == 1:
+            return then(y)
+        sums, summed = self.shared["sums"].at[self.side], self.shared["summed"].at[self.side]
+
+        @pl.when(self.turn > 0)
+        def _() -> None:
+            sums[self.turn - 1] = y
+            plgpu.barrier_arrive(summed)
+
+        @pl.when(self.turn == 0)
+        def _() -> None:
+            plgpu.barrier_wait(summed)
+            others = (_load(sums.at[i]) for i in range(self.plan.k_warpgroups - 1))
+            then(functools.reduce(jnp.add, others, y))
+
+    def add_parts(self, y: jax.Array, then: Callable[[jax.Array], None]) -> None:
+        """Add up the two blocks of a cluster through global memory, and go on in the first."""
+        if self.plan.split == 1:
+            return then(y)
+        buffer = self.shared["sums"].at[self.side, 0]
+        mailbox, sent = self.outputs[1].at[self.tile, self.side], self.shared["sent"].at[self.side]
+
+        @pl.when(self.part == 1)
+        def _() -> None:
+            buffer[...] = y
+            plgpu.commit_smem()
+            plgpu.copy_smem_to_gmem(buffer, mailbox)
+            plgpu.wait_smem_to_gmem(0)
+
+        plgpu.barrier_arrive(sent)
+        plgpu.barrier_wait(sent)
+        pl.when(self.part == 0)(lambda: then(y + _load(mailbox)))
+
+    def store(self, y: jax.Array) -> None:
+        tile = self.shared["y_tiles"].at[self.side]
+        tile.T[...] = plgpu.layout_cast(y.astype(tile.dtype), plgpu.Layout.WGMMA_TRANSPOSED)
+        plgpu.commit_smem()
+        columns = pl.ds(self.first_column + 64 * self.side, 64)
+        plgpu.copy_smem_to_gmem(tile, self.outputs[0].at[self.tokens, columns])
+        plgpu.wait_smem_to_gmem(0, wait_read_only=not self.kernel.interpret)
+
+
+def _load(ref: Any) -> jax.Array:
+    return plgpu.load(ref, layout=MATRIX, optimized=False)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Group:
+    """For each of 64 rows, in float32: the factor on what `decode` gives, and the offset."""
+
+    scale: jax.Array
+    offset: jax.Array
+
+    @classmethod
+    def of(cls, dtype: Any, scale: jax.Array, offset: jax.Array | None = None) -> "_Group":
+        scale = scale.astype(jnp.float32)
+        # Given a constant zero, the assembler spends an instruction on it in every multiply-add.
+        offset = 0 * scale if offset is None else offset.astype(jnp.float32)
+        return cls(scale * (1 / decoding.unit(dtype)), offset)

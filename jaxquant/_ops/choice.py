@@ -1,0 +1,77 @@
+"""Choosing between a kernel and XLA, and saying so."""
+
+import contextlib
+import warnings
+from collections.abc import Callable, Iterator
+from typing import Literal, get_args
+
+import jax
+from jax import lax
+
+from jaxquant._kernels import device
+
+type Implementation = Literal["auto", "xla", "pallas", "interpret"]
+
+_NAMES = get_args(Implementation.__value__)
+_current = jax.make_user_context("auto")
+_warned: set[object] = set()
+
+
+@contextlib.contextmanager
+def implementation(name: Implementation) -> Iterator[None]:
+    """Set the default of `implementation=` inside a `with` block. jit's cache respects it.
+
+    Args:
+        name: "auto" takes the fastest path that applies. "xla" takes no kernel. "pallas" takes
+            one, or raises with the reason. "interpret" runs the kernel's body on a CPU, slowly and
+            with race detection, and needs JAX 0.12.
+
+    >>> with jq.implementation("xla"):
+    ...     y = jnp.ones((1, 64)) @ jq.quantize(jnp.ones((64, 8)), "int8")
+    """
+    with _current(resolve(name)):
+        yield
+
+
+def resolve(name: str | None) -> Implementation:
+    name = _current.value if name is None else name
+    if name not in _NAMES:
+        raise ValueError(f"Unknown implementation {name!r}. Use one of {', '.join(_NAMES)}.")
+    return name  # type: ignore[return-value]
+
+
+def choose(wanted: Implementation, obstacle: str | None) -> tuple[Implementation, str | None]:
+    """The path to run, and if that is "xla", why. "auto" is a kernel wherever CUDA runs it.
+
+    `obstacle` is the reason that the operands have no kernel, if they have none.
+    """
+    if wanted == "xla":
+        return "xla", 'implementation="xla" was asked for'
+    if obstacle is None and wanted == "interpret" and jax.__version_info__ < (0, 12):
+        obstacle = f"the interpreter needs JAX 0.12, and this is {jax.__version__}"
+    # "pallas" without any GPU may be an export for one, so that is refused only when lowering.
+    needs_hopper = wanted == "auto" or (wanted == "pallas" and device.is_cuda())
+    if obstacle is None and needs_hopper and not device.is_hopper():
+        obstacle = device.why_not_hopper()
+    if obstacle is None:
+        return wanted, None
+    if wanted == "auto":
+        return "xla", obstacle
+    raise ValueError(f'implementation="{wanted}" does not apply: {obstacle}. "auto" would use XLA.')
+
+
+def run[T](path: Implementation, xla: Callable[[], T], kernel: Callable[[bool], T]) -> T:
+    """Follow a path from `choose`. `kernel` is told whether to interpret."""
+    if path == "xla":
+        return xla()
+    if path == "interpret":
+        return kernel(True)
+    if path == "pallas":
+        return jax.tree.map(device.require_cuda, kernel(False))
+    return lax.platform_dependent(cuda=lambda: kernel(False), default=xla)
+
+
+def warn_once(key: object, message: str) -> None:
+    if key not in _warned:
+        _warned.add(key)
+        warnings.warn(message, stacklevel=2, skip_file_prefixes=(__file__.rpartition("_ops")[0],))

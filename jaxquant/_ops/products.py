@@ -1,0 +1,113 @@
+"""dot_general and matmul."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxquant import _inputs
+from jaxquant._contraction import Contraction
+from jaxquant._ops import choice, dispatch
+from jaxquant._qtensor import QTensor
+
+
+def dot_general(
+    lhs: Any,
+    rhs: Any,
+    dimension_numbers: Any,
+    precision: lax.PrecisionLike = None,
+    preferred_element_type: Any = None,
+    *,
+    out_sharding: Any = None,
+    implementation: choice.Implementation | None = None,
+) -> jax.Array:
+    """`jax.lax.dot_general`, where either operand or both may be a QTensor.
+
+    The result's dtype is `preferred_element_type`, else the promotion of the operands' dtypes. Sums
+    are kept in float32, or exactly for two integer operands. See `jq.implementation` for the
+    choice of path.
+
+    >>> w = jq.quantize(jnp.ones((8, 64)), jq.Scheme("int4", (32,)))
+    >>> jq.dot_general(jnp.ones((2, 64)), w, (((1,), (1,)), ((), ()))).shape
+    (2, 8)
+    """
+    if not any_quantized(implementation, lhs, rhs):
+        arguments = lhs, rhs, dimension_numbers, precision, preferred_element_type
+        return lax.dot_general(*arguments, out_sharding=out_sharding)
+    lhs, rhs = as_operand("lhs", lhs), as_operand("rhs", rhs)
+    axes = Contraction.of(dimension_numbers, lhs.shape, rhs.shape)
+    dtype = result_dtype(preferred_element_type, lhs, rhs)
+    y = dispatch.product(lhs, rhs, axes, precision, dtype, implementation)
+    return placed(y, out_sharding)
+
+
+def matmul(
+    a: Any,
+    b: Any,
+    *,
+    precision: lax.PrecisionLike = None,
+    preferred_element_type: Any = None,
+    out_sharding: Any = None,
+    implementation: choice.Implementation | None = None,
+) -> jax.Array:
+    """`jax.numpy.matmul`, where either operand or both may be a QTensor. `a @ b` calls this.
+
+    >>> w = jq.quantize(jnp.full((64, 2), 7.0), jq.Scheme("int4", (32, 1)))
+    >>> jq.matmul(jnp.ones(64), w).tolist()
+    [448.0, 448.0]
+    """
+    options = {"precision": precision, "preferred_element_type": preferred_element_type}
+    if not any_quantized(implementation, a, b):
+        return jnp.matmul(a, b, out_sharding=out_sharding, **options)
+    a, b = as_operand("a", a), as_operand("b", b)
+    if not a.ndim or not b.ndim:
+        raise ValueError(
+            f"matmul needs at least one axis on each side, got {a.shape} and {b.shape}."
+        )
+
+    # Leading axes count from the right. One of length 1 is dropped if the other side's is longer.
+    rank = max(a.ndim, b.ndim, 2) - 2
+    a_lead, b_lead = ((None,) * (rank - len(x.shape[:-2])) + x.shape[:-2] for x in (a, b))
+    a_axes, b_axes = [], []
+    for axis, (m, n) in enumerate(zip(a_lead, b_lead, strict=True)):
+        if m != n and m not in (None, 1) and n not in (None, 1):
+            raise ValueError(f"The leading axes of {a.shape} and {b.shape} do not broadcast.")
+        a_axes += [axis] * (m is not None and (m != 1 or n in (None, 1)))
+        b_axes += [axis] * (n is not None and (n != 1 or m in (None, 1)))
+
+    def squeezed(x: Any, lead: tuple[int | None, ...], kept: list[int]) -> Any:
+        return x.reshape(*(lead[axis] for axis in kept), *x.shape[-2:])
+
+    a, b = squeezed(a, a_lead, a_axes), squeezed(b, b_lead, b_axes)
+    batch = [axis for axis in a_axes if axis in b_axes]
+    numbers = (
+        ((a.ndim - 1,), (max(b.ndim - 2, 0),)),
+        ([a_axes.index(axis) for axis in batch], [b_axes.index(axis) for axis in batch]),
+    )
+    y = dot_general(a, b, numbers, implementation=implementation, **options)
+    order = batch + [axis for axis in a_axes if axis not in batch] + [rank] * (a.ndim > 1)
+    order += [axis for axis in b_axes if axis not in batch] + [rank + 1] * (b.ndim > 1)
+    return placed(y.transpose(np.argsort(order).tolist()), out_sharding)
+
+
+def any_quantized(implementation: str | None, *operands: Any) -> bool:
+    if any(isinstance(operand, QTensor) for operand in operands):
+        return True
+    if implementation is not None:
+        choice.choose(choice.resolve(implementation), "neither operand is a QTensor")
+    return False
+
+
+def as_operand(name: str, value: Any) -> jax.Array | QTensor:
+    return value if isinstance(value, QTensor) else _inputs.as_float_array(name, value)
+
+
+def result_dtype(preferred: Any, *operands: jax.Array | QTensor) -> np.dtype:
+    dtype = jnp.result_type(*(x.dtype for x in operands)) if preferred is None else preferred
+    return jax.dtypes.canonicalize_dtype(_inputs.as_float_dtype(dtype))
+
+
+def placed(y: jax.Array, sharding: Any) -> jax.Array:
+    return y if sharding is None else jax.sharding.reshard(y, sharding)

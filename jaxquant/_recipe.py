@@ -1,0 +1,172 @@
+"""Recipes: what to quantize a model's weights to, without naming their axes."""
+
+import dataclasses
+import difflib
+import math
+import warnings
+from collections.abc import Mapping, Sequence
+from fnmatch import fnmatchcase
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+
+from jaxquant import _blocks, _formats
+from jaxquant._blocks import Shape
+from jaxquant._scheme import Scheme
+
+
+@dataclasses.dataclass(frozen=True)
+class Recipe:
+    """How to quantize a weight. The axes follow from the way that the weight is used.
+
+    Args:
+        weights: the format, as `Scheme` takes it.
+        group: the number of inputs that share a scale. None is one scale per output channel.
+        symmetric: False adds an offset to each group.
+        calibration: as in `Scheme`.
+        scale_dtype: by default bfloat16 for groups, and else float32.
+        block: tiles of (contracted, output) elements that share a scale, in place of `group`.
+
+    >>> jq.Recipe.named("w4a16", group=64)
+    Recipe('int4', group=64, symmetric=False)
+    """
+
+    weights: _formats.FormatName
+    _: dataclasses.KW_ONLY
+    group: int | None = None
+    symmetric: bool = True
+    calibration: str = "minmax"
+    scale_dtype: Any = None
+    block: tuple[int | None, int | None] | None = None
+
+    def __post_init__(self) -> None:
+        if isinstance(self.weights, str) and self.weights in _NAMED and self.weights != "nf4":
+            raise ValueError(
+                f"{self.weights!r} is a recipe, not a format: use Recipe.named({self.weights!r})."
+            )
+        if self.group is not None and not (_blocks.is_integer(self.group) and self.group > 0):
+            raise ValueError(
+                f"group must be a positive integer, or None for one scale per output channel; "
+                f"got {self.group!r}."
+            )
+        block = _blocks.canonical_block(self.block)
+        if block is not None and (len(block) != 2 or self.group is not None):
+            raise ValueError(
+                f"block={block} must be (contracted, output), and replaces group={self.group}. "
+                "Give one of the two."
+            )
+        scheme = self._scheme(None)
+        scale_dtype = None if self.scale_dtype is None else scheme.scale_dtype
+        vars(self).update(weights=scheme.format, block=block, scale_dtype=scale_dtype)
+
+    @classmethod
+    def named(cls, name: str, **changes: Any) -> "Recipe":
+        """The recipe "w8a16", "w4a16", "nf4", "mxfp4" or "nvfp4", with any fields changed."""
+        if not isinstance(name, str) or name not in _NAMED:
+            raise ValueError(
+                f"Unknown recipe {name!r}. Use one of {', '.join(_NAMED)}, or make one from a "
+                'format, as in jq.Recipe("int4", group=64).'
+            )
+        return cls(**{**_NAMED[name], **changes})
+
+    def __repr__(self) -> str:
+        fields = [(f, getattr(self, f.name)) for f in dataclasses.fields(self)[1:]]
+        changed = [
+            f"{f.name}={getattr(value, 'name', value)!r}"
+            for f, value in fields
+            if value is not None and (f.default is None or value != f.default)
+        ]
+        return f"Recipe({', '.join([repr(self.weights), *changed])})"
+
+    def _scheme(self, block: _blocks.Block | None) -> Scheme:
+        default = jnp.float32 if self.group is None else jnp.bfloat16
+        return Scheme(
+            self.weights,
+            block,
+            symmetric=self.symmetric,
+            calibration=self.calibration,
+            scale_dtype=default if self.scale_dtype is None else self.scale_dtype,
+        )
+
+
+_NAMED: dict[str, dict[str, Any]] = {
+    "w8a16": {"weights": "int8"},
+    "w4a16": {"weights": "int4", "group": 128, "symmetric": False},
+    "nf4": {"weights": "nf4", "group": 64},
+    "mxfp4": {"weights": "float4_e2m1fn", "group": 32, "scale_dtype": "float8_e8m0fnu"},
+    "nvfp4": {"weights": "float4_e2m1fn", "group": 16, "scale_dtype": "float8_e4m3fn"},
+}
+
+type Rules = Recipe | str | Mapping[str, Recipe | str | None]
+
+
+def weight_scheme(
+    recipe: Recipe, shape: Shape, contracted: Sequence[int], outputs: Sequence[int]
+) -> Scheme:
+    """The scheme for a weight of `shape`. Other axes than those named share no scale."""
+    block: list[int | None] = [1] * len(shape)
+    sizes = recipe.block or (recipe.group, 1)
+    for axes, size in zip((contracted, outputs), sizes, strict=True):
+        # A run that spans several axes takes whole ones from the right, as far as it can.
+        for axis in reversed(axes):
+            if size is None or (size > 1 and axis != axes[0] and size >= shape[axis]):
+                block[axis] = None
+                size = size and (size // shape[axis] if size % shape[axis] == 0 else 1)
+            else:
+                block[axis] = size if axis == axes[0] else _dividing(size, shape[axis])
+                break
+    return recipe._scheme(tuple(block))
+
+
+def _dividing(size: int, length: int) -> int:
+    """A block for an inner axis. Kernels need one that divides it, which is worth a finer one."""
+    divisor = math.gcd(size, length)
+    return divisor if divisor >= 32 else size
+
+
+class Rule(NamedTuple):
+    rank: int
+    glob: str
+    recipe: Recipe | None
+
+
+def matches(glob: str, path: str) -> bool:
+    return path == glob or fnmatchcase(path, glob)
+
+
+def match(rules: Rules, paths: Sequence[str]) -> dict[str, Rule]:
+    """The first rule that matches each path that has one."""
+    if not isinstance(rules, Mapping):
+        rules = {"*": _as_recipe(rules)}
+    if not rules:
+        raise ValueError('The rules are empty. Map globs to recipes, as in {"*": "w4a16"}.')
+    found: dict[str, Rule] = {}
+    for rank, (glob, rule) in enumerate(rules.items()):
+        if not isinstance(glob, str):
+            raise TypeError(f"A rule's key must be a glob such as 'layers/*/kernel', got {glob!r}.")
+        recipe = None if rule is None else _as_recipe(rule)
+        matched = [path for path in paths if matches(glob, path)]
+        if not matched:
+            nearest = difflib.get_close_matches(glob.replace("*", ""), paths, n=3, cutoff=0)
+            raise ValueError(
+                f"The glob {glob!r} matches no parameter. It must match a whole path; the nearest "
+                f"are {', '.join(nearest)}."
+            )
+        if glob != "*" and all(path in found for path in matched):
+            warnings.warn(
+                f"The glob {glob!r} has no effect, because the first match wins and "
+                f"{found[matched[0]].glob!r} stands before it. Move it up, or remove it.",
+                stacklevel=4,
+            )
+        found = dict.fromkeys(matched, Rule(rank, glob, recipe)) | found
+    return found
+
+
+def _as_recipe(rule: object) -> Recipe:
+    if isinstance(rule, str):
+        return Recipe.named(rule)
+    if not isinstance(rule, Recipe):
+        raise TypeError(
+            f'A recipe is a jq.Recipe, a name such as "w4a16", or a dict of globs; got {rule!r}.'
+        )
+    return rule

@@ -1,0 +1,1 @@
+"""Seeing how a function uses its quantized weights."""
