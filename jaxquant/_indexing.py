@@ -33,7 +33,9 @@ def index(parts: Parts, key: Any) -> Parts:
     axes: list[tuple[int | None, int, int | None]] = []
     gathers = [i for i, (axis, term) in enumerate(terms) if axis is not None and _gathers(term)]
     gathered = np.broadcast_shapes(*(jnp.shape(terms[i][1]) for i in gathers))
-    shared = all(block[a] is None for a, term in terms if a is not None and jnp.ndim(term))
+    shared = all(
+        block[a] is None for a, term in terms if getattr(term, "ndim", 0) and a is not None
+    )
     adjacent = bool(gathers) and gathers[-1] - gathers[0] == len(gathers) - 1
     for i, (axis, term) in enumerate(terms):
         if i == (gathers[0] if adjacent else 0):
@@ -110,7 +112,8 @@ def _normalize(key: Any, shape: Shape) -> list[_Term]:
         if term is None or term is ...:
             # An ellipsis that stands for no axis still separates the index arrays around it.
             count = 0 if term is None else len(shape) - named
-            terms += [(axis + i, slice(None)) for i in range(count)] or [(None, term)]
+            terms += [(axis + i, slice(None)) for i in range(count)]
+            terms += [(None, term)] * (not count)
         elif _is_mask(term):
             count = term.ndim
             if term.shape != shape[axis : axis + count] or not count:

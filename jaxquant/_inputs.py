@@ -82,7 +82,8 @@ def as_per_block(name: str, value: Any, grid: Shape) -> Any:
             f"{name} has shape {array.shape}, which does not broadcast to {grid}, the number of "
             f"blocks along each axis. Reshape {name}, or change the scheme's block."
         )
-    return array.reshape(shape)
+    with jax.ensure_compile_time_eval():  # Under jit, a concrete array has to stay checkable.
+        return array.reshape(shape)
 
 
 def as_offset(value: Any, grid: Shape, fmt: Format) -> Any:

@@ -81,8 +81,9 @@ def planes(stored: jax.Array, fmt: Format) -> list[jax.Array]:
     """The first code of every byte, then the second, and so on, for widths that divide 8."""
     if fmt.bits >= 8:
         return [stored]
-    mask = 2**fmt.bits - 1
-    return [_extend_sign((stored >> shift) & mask, fmt) for shift in range(0, 8, fmt.bits)]
+    # CPUs have no vector shifts of bytes.
+    wide = stored.astype(jnp.int32 if fmt.signed else jnp.uint32)
+    return [wide << (32 - end) >> (32 - fmt.bits) for end in range(fmt.bits, 9, fmt.bits)]
 
 
 def _extend_sign(fields: jax.Array, fmt: Format) -> jax.Array:

@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -11,25 +11,27 @@ from jaxquant import _blocks
 from jaxquant._blocks import Block, Shape
 from jaxquant._parts import Parts
 
+type _Parameters = tuple[jax.Array, jax.Array | None, jax.Array | None]
+
 
 def transpose(parts: Parts, axes: tuple[int, ...]) -> Parts:
     shape, block = tuple(parts.shape[a] for a in axes), tuple(parts.block[a] for a in axes)
     layout = parts.layout_for(shape, block, [axes.index(a) for a in parts.minor])
-    moved = jax.tree.map(lambda array: array.transpose(axes), _parameters(parts))
+    moved = _map_parameters(lambda array: array.transpose(axes), parts)
     if parts.layout.packed and axes[layout.minor[-1]] != parts.minor[-1]:
         return Parts(layout.store(parts.codes().transpose(axes)), *moved, layout)
     before, after = parts.order, layout.order(parts.ndim)
     return Parts(parts.packed.transpose([before.index(axes[a]) for a in after]), *moved, layout)
 
 
-def _parameters(parts: Parts) -> tuple[jax.Array, jax.Array | None, jax.Array | None]:
-    return parts.scale, parts.offset, parts.tensor_scale
+def _map_parameters(fn: Callable[[jax.Array], jax.Array], parts: Parts) -> _Parameters:
+    return jax.tree.map(fn, (parts.scale, parts.offset, parts.tensor_scale))
 
 
 def reshape(parts: Parts, shape: Shape) -> Parts:
     if not math.prod(shape):
         layout = parts.layout_for(shape, (None,) * len(shape), ())
-        ones = jax.tree.map(lambda a: jnp.ones((1,) * len(shape), a.dtype), _parameters(parts))
+        ones = _map_parameters(lambda a: jnp.ones((1,) * len(shape), a.dtype), parts)
         return Parts(layout.store(parts.codes().reshape(shape)), *ones, layout)
 
     segments = list(_segments(parts.shape, shape))
@@ -60,7 +62,7 @@ def reshape(parts: Parts, shape: Shape) -> Parts:
                 before[old], after[new] = array.shape[old], [1] * len(shape[new])
         return jnp.broadcast_to(array, before).reshape(after)
 
-    moved = jax.tree.map(regrid, _parameters(parts))
+    moved = _map_parameters(regrid, parts)
     if parts.minor and layout.minor:
         axis = layout.minor[-1] + len(shape)
         old, new = segment_of(parts.minor[-1])

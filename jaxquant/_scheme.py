@@ -99,7 +99,7 @@ def _scale_dtype(dtype: Any) -> np.dtype:
     except TypeError:
         name = repr(dtype)
     if name not in SCALE_DTYPES:
-        raise ValueError(f"Scales cannot have dtype {name}. Use one of {', '.join(SCALE_DTYPES)}.")
+        raise TypeError(f"Scales cannot have dtype {name}. Use one of {', '.join(SCALE_DTYPES)}.")
     return jnp.dtype(name)
 
 

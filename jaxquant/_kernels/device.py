@@ -11,7 +11,7 @@ _H100_CORES = 132
 
 
 def current() -> Any:
-    device = jax.config.jax_default_device  # type: ignore[attr-defined]
+    device = jax.config.jax_default_device
     return jax.devices(device)[0] if device is None or isinstance(device, str) else device
 
 

@@ -163,7 +163,7 @@ class _Block:
         row_tile, token_tile = (
             plgpu.planar_snake(self.tile, kernel.tiles, 1, 4)
             if kernel.tiles[1] > 1
-            else (self.tile, 0)
+            else (self.tile, 0 * self.tile)
         )
         self.first_row = self.first_column = row_tile * self.plan.rows
         if kernel.shifted:

@@ -1,9 +1,10 @@
 """Choosing between a kernel and XLA, and saying so."""
 
 import contextlib
+import functools
 import warnings
 from collections.abc import Callable, Iterator
-from typing import Literal, get_args
+from typing import Any, Literal, get_args
 
 import jax
 from jax import lax
@@ -60,15 +61,17 @@ def choose(wanted: Implementation, obstacle: str | None) -> tuple[Implementation
     raise ValueError(f'implementation="{wanted}" does not apply: {obstacle}. "auto" would use XLA.')
 
 
-def run[T](path: Implementation, xla: Callable[[], T], kernel: Callable[[bool], T]) -> T:
-    """Follow a path from `choose`. `kernel` is told whether to interpret."""
+def run[T](path: Implementation, xla: Callable[..., T], kernel: Callable[..., T], *args: Any) -> T:
+    """Call `xla(*args)` or `kernel(*args, interpret=...)`, for a path from `choose`."""
     if path == "xla":
-        return xla()
+        return xla(*args)
     if path == "interpret":
-        return kernel(True)
+        return kernel(*args, interpret=True)
     if path == "pallas":
-        return jax.tree.map(device.require_cuda, kernel(False))
-    return lax.platform_dependent(cuda=lambda: kernel(False), default=xla)
+        return kernel(*jax.tree.map(device.require_cuda, args), interpret=False)
+    return lax.platform_dependent(
+        *args, cuda=functools.partial(kernel, interpret=False), default=xla
+    )
 
 
 def warn_once(key: object, message: str) -> None:

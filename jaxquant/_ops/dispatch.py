@@ -40,6 +40,7 @@ def product(
     wanted = choice.resolve(implementation)
     x, weight = parts_of(left) if isinstance(left, QTensor) else left, parts_of(right)
     path: choice.Implementation
+    reason: str | None
     if 0 in x.shape + weight.shape:
         path, reason = "xla", "the product is empty"
     else:
@@ -69,11 +70,9 @@ def _why_not_on_mesh(*operands: xla.Operand) -> str | None:
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
 def _differentiable(how: _Product, x: Any, weight: Parts) -> jax.Array:
-    return choice.run(
-        how.path,
-        lambda: xla.product(x, weight, how.axes, how.precision, how.dtype),
-        lambda interpret: kernels.product(x, weight, how.axes, how.dtype, interpret),
-    )
+    options: dict[str, Any] = {"axes": how.axes, "dtype": how.dtype}
+    on_xla = functools.partial(xla.product, precision=how.precision, **options)
+    return choice.run(how.path, on_xla, functools.partial(kernels.product, **options), x, weight)
 
 
 @jax.tree_util.register_dataclass

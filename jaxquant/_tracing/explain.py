@@ -76,7 +76,7 @@ def explain(fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Explanation:
     arrays = {i: leaf for i, leaf in enumerate(leaves) if isinstance(leaf, kinds)}
 
     def call(arrays: dict[int, Any]) -> None:
-        fn, args, kwargs = tree.unflatten([arrays.get(i, leaf) for i, leaf in enumerate(leaves)])
+        fn, args, kwargs = jax.tree.unflatten(tree, (dict(enumerate(leaves)) | arrays).values())
         fn(*args, **kwargs)
 
     with _on_their_device(arrays), _usage.recording() as uses:

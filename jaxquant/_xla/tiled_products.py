@@ -4,6 +4,7 @@ A tile is dequantized and used while it is in the cache, so the float weight nev
 not put back in order, which XLA would not vectorize: the float operand is permuted to match them.
 """
 
+import dataclasses
 import math
 from collections.abc import Callable
 from typing import Any
@@ -30,7 +31,9 @@ def product(x: jax.Array, weight: Parts, axes: Contraction) -> jax.Array:
     side, multiply = axes.right, _along_rows
     if weight.order[-1] in side.free:
         side, multiply = Side(side.batch, side.contracted, side.free), _across_rows
-    operands = axes.left.flatten(x), rows_of(weight, side)
+    rows = rows_of(weight, side)
+    scale, offset = jax.tree.map(lambda array: array.astype(x.dtype), (rows.scale, rows.offset))
+    operands = axes.left.flatten(x), dataclasses.replace(rows, scale=scale, offset=offset)
     return axes.unflatten(lax.map(lambda pair: multiply(*pair), operands), x.shape, weight.shape)
 
 
@@ -40,17 +43,15 @@ def _along_rows(x: jax.Array, rows: Rows) -> jax.Array:
     xs = columns.split(x)
 
     def tile_product(y: jax.Array, start: jax.Array, tile: Rows) -> jax.Array:
-        planes = columns.values(tile, x.dtype)
         if x.shape[0] > 1:
-            pairs = zip(map(_matrix, planes), map(_matrix, xs), strict=True)
-            part = sum(lax.dot_general(w, v, _LAST_WITH_LAST) for w, v in pairs)
+            pairs = zip(columns.values(tile), xs, strict=True)
+            part = sum(lax.dot_general(w, _matrix(v), _LAST_WITH_LAST) for w, v in pairs)
         else:
-            # Folding the columns first leaves a quarter as much to write out and read back. The
-            # final sum is a product because XLA's reductions are slower.
-            folds = 4 // len(planes) if planes[0].shape[-1] % 128 == 0 else 1
-            terms = [w * v for w, v in zip(planes, xs, strict=True)]
-            folded = _matrix(sum(part for term in terms for part in jnp.split(term, folds, -1)))
-            part = folded @ jnp.ones((folded.shape[1], 1), x.dtype)
+            # Adding the planes first leaves less to write out and read back. The final sum is a
+            # product because XLA's reductions are slower.
+            pairs = zip(columns.steps(tile), xs, strict=True)
+            terms = _matrix(sum(w * v for w, v in pairs) * tile.scale[..., None])
+            part = terms @ jnp.ones((terms.shape[1], 1), x.dtype)
         return lax.dynamic_update_slice_in_dim(y, part, start, 0)
 
     y = jnp.zeros((rows.packed.shape[0], x.shape[0]), x.dtype)
@@ -63,8 +64,8 @@ def _across_rows(x: jax.Array, rows: Rows) -> jax.Array:
 
     def tile_product(ys: list[jax.Array], start: jax.Array, tile: Rows) -> list[jax.Array]:
         part = lax.dynamic_slice_in_dim(x, start, tile.packed.shape[0], 1)
-        planes = columns.values(tile, x.dtype)
-        return [y + (part @ _matrix(w)).reshape(y.shape) for y, w in zip(ys, planes, strict=True)]
+        pairs = zip(ys, columns.values(tile), strict=True)
+        return [y + (part @ w).reshape(y.shape) for y, w in pairs]
 
     zeros = columns.split(jnp.zeros((x.shape[0], rows.length), x.dtype))
     return columns.join(_over_tiles(tile_product, zeros, rows, x.shape[0]))
@@ -105,14 +106,17 @@ class _Columns:
         array = jnp.pad(array, ((0, 0), (0, self.groups * width - array.shape[1])))
         return array.reshape(array.shape[0], self.groups, width)
 
-    def values(self, tile: Rows, dtype: Any) -> list[jax.Array]:
+    def steps(self, tile: Rows) -> list[jax.Array]:
+        """`code - offset` in each plane."""
         if self.bytewise:
             planes = _packing.planes(self._grouped(tile.packed, self.width), tile.format)
         else:
             planes = [self._grouped(tile.codes(), self.width)]
-        offset = 0 if tile.offset is None else tile.offset.astype(dtype)[..., None]
-        scale = tile.scale.astype(dtype)[..., None]
-        return [(_codec.decode(p, tile.format).astype(dtype) - offset) * scale for p in planes]
+        offset = 0 if tile.offset is None else tile.offset[..., None]
+        return [_codec.decode(p, tile.format).astype(tile.scale.dtype) - offset for p in planes]
+
+    def values(self, tile: Rows) -> list[jax.Array]:
+        return [_matrix(steps * tile.scale[..., None]) for steps in self.steps(tile)]
 
     def split(self, x: jax.Array) -> list[jax.Array]:
         x = _packing.interleave(x) if self.interleaved else x

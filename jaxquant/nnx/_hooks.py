@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import types
 from collections.abc import Callable
 from typing import Any
 
@@ -77,8 +78,7 @@ class QuantizedEmbed(nnx.Embed):
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         """Pickle finds classes by name, and those that `embed_class` makes have none."""
-        _, _, *state = super().__reduce_ex__(2)
-        return _new_embed, type(self).__bases__[:1], *state
+        return _new_embed, type(self).__bases__[:1], *super().__reduce_ex__(2)[2:]
 
 
 @functools.cache
@@ -86,7 +86,7 @@ def embed_class(original: type[nnx.Embed]) -> type[nnx.Embed]:
     """`original` with its own methods intact, and ours wherever they would reach Embed's."""
     if original is nnx.Embed:
         return QuantizedEmbed
-    return type(original)(f"Quantized{original.__name__}", (original, QuantizedEmbed), {})
+    return types.new_class(f"Quantized{original.__name__}", (original, QuantizedEmbed))
 
 
 def _new_embed(original: type[nnx.Embed]) -> nnx.Embed:

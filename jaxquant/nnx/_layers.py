@@ -1,7 +1,7 @@
 """What we know of each of Flax's layers: where its weight is, how it is used, and its hooks."""
 
 import dataclasses
-from typing import Any
+from typing import Any, cast
 
 import jax.numpy as jnp
 from flax import nnx
@@ -53,7 +53,7 @@ def install_hooks(layer: Any, name: str, role: Role) -> None:
     layer.promote_dtype = _hooks.PromoteDtype(layer.promote_dtype)
     if isinstance(layer, nnx.Embed):
         object.__setattr__(layer, "__class__", _hooks.embed_class(type(layer)))
-        layer.product = _hooks.Product(dot_general, 2, name)
+        cast(_hooks.QuantizedEmbed, layer).product = _hooks.Product(dot_general, 2, name)
         return
     hook, default, ours = (
         ("einsum_op", jnp.einsum, einsum)

@@ -1,0 +1,197 @@
+import dataclasses
+import functools
+import math
+import re
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jaxquant as jq
+from jaxquant import testing
+from jaxquant._kernels import planning
+from jaxquant.testing import oracle
+from tests.kernels.modes import every_mode, exercise, lowered, running_modes
+
+BF16, F16, F32 = jnp.bfloat16, jnp.float16, jnp.float32
+
+
+def operands(m, k, n, fmt="int4", group=128, dtype=BF16, **options):
+    options.setdefault("scale_dtype", F32 if group is None else BF16)
+    scheme = jq.Scheme(fmt, (group, 1), **options)
+    # Magnitudes differ along both axes, so that a neighbour's scale cannot pass for the right one.
+    spread = np.exp2(testing.make_array("uniform", (math.ceil(k / 32), n), seed=2) * 3)
+    w = testing.make_array("normal", (k, n)) * spread.repeat(32, 0)[:k] / 64
+    x = testing.make_array("normal", (m, k), dtype=dtype, seed=1)
+    return x, jq.quantize(w, scheme).astype(dtype)
+
+
+def check_matmul(mode, x, q, dtype=None):
+    def check(y):
+        assert y.dtype == (dtype or x.dtype)
+        tolerance = 5e-3 if x.dtype == BF16 else 1e-3
+        reference = oracle.matmul(x, q)
+        testing.assert_product(y, reference, tolerance=tolerance)
+        # The last row and column are where tiles run over, and a norm would drown them.
+        for edge in (np.s_[..., -1, :], np.s_[..., -8:]):
+            testing.assert_product(y[edge], reference[edge], tolerance=2 * tolerance)
+
+    exercise(mode, check, functools.partial(jq.matmul, preferred_element_type=dtype), x, q)
+
+
+@every_mode
+@pytest.mark.parametrize("group", [None, 32, 64, 128])
+@pytest.mark.parametrize(
+    ("fmt", "symmetric", "dtype"),
+    [("int4", True, BF16), ("int4", False, F16), ("int8", False, BF16), ("int8", True, F16)],
+)
+def test_schemes(mode, fmt, symmetric, dtype, group):
+    check_matmul(mode, *operands(3, 320, 64, fmt, group, dtype, symmetric=symmetric))
+
+
+@every_mode
+@pytest.mark.parametrize(
+    ("m", "k", "n", "fmt", "group", "options"),
+    [
+        (1, 576, 192, "int4", 128, {"symmetric": False}),
+        (13, 96, 67, "int4", 32, {"symmetric": False}),
+        (1, 32, 1, "int4", 128, {}),
+        (9, 48, 10, "int8", None, {}),
+        (5, 160, 80, "uint4", 64, {"scale_dtype": F16}),
+        (40, 224, 136, "uint8", 32, {"scale_dtype": F32}),
+        (70, 576, 64, "int4", 256, {"narrow": True}),
+        (2, 288, 64, "int4", 96, {"scale_dtype": jnp.float8_e8m0fnu}),
+        (2, 128, 64, "int8", 32, {"scale_dtype": jnp.float8_e4m3fn}),
+        (270, 128, 64, "int8", 128, {"dtype": F16}),
+    ],
+)
+def test_sizes_that_do_not_divide(mode, m, k, n, fmt, group, options):
+    check_matmul(mode, *operands(m, k, n, fmt, group, **options))
+
+
+@every_mode
+@pytest.mark.parametrize(
+    ("m", "k", "group", "plan"),
+    [
+        (8, 2304, 128, planning.Plan(8, 2, 2, 1, 256, 4, True)),
+        (16, 2304, 128, planning.Plan(16, 1, 4, 2, 256, 8, True)),
+        (20, 1280, 32, planning.Plan(24, 4, 1, 1, 256, 2, False)),
+        (64, 1280, None, planning.Plan(64, 2, 2, 1, 128, 4, False)),
+        (100, 896, 64, planning.Plan(104, 1, 2, 2, 128, 4, False)),
+        (300, 384, 128, planning.Plan(152, 2, 1, 1, 64, 4, False)),
+        (256, 320, 32, planning.Plan(256, 2, 1, 1, 64, 2, False)),
+    ],
+)
+def test_each_way_to_divide_the_work(mode, monkeypatch, m, k, group, plan):
+    monkeypatch.setattr(planning, "plan", lambda problem: plan)
+    check_matmul(mode, *operands(m, k, 144, "int4", group, symmetric=False))
+
+
+@running_modes
+@pytest.mark.parametrize("dtype", [BF16, F16])
+@pytest.mark.parametrize("fmt", ["int4", "uint4", "int8", "uint8"])
+def test_every_code_and_offset_decodes_exactly(mode, fmt, dtype):
+    count = 2 ** int(fmt[-1])
+    low = 0 if fmt[0] == "u" else -count // 2
+    k, n = np.ogrid[:64, :256]
+    offset = (n * 7 % count + low).astype(np.uint8 if low == 0 else np.int8)
+    codes = (k * 5 + n) % count + low
+    q = jq.QTensor.from_codes(codes, 1.0, offset, scheme=jq.Scheme(fmt, (None, 1)), dtype=dtype)
+    check = functools.partial(testing.assert_equal, expected=codes - offset.astype(int))
+    exercise(mode, check, jq.matmul, np.eye(64, dtype=dtype), q)
+
+
+@every_mode
+@pytest.mark.parametrize(("group", "dtype"), [(32, BF16), (None, F16)])
+def test_imported_scales_and_offsets(mode, group, dtype):
+    rng = np.random.default_rng(0)
+    grid = (128 // (group or 128), 64)
+    scale = rng.normal(size=grid).astype(np.float16) * (rng.random(grid) > 0.2)
+    offset = rng.normal(8, 3, grid).astype(np.float32)
+    scale[0, 3], offset[0, 3] = 2**-14, -1e5
+    codes, scheme = rng.integers(0, 16, (128, 64)), jq.Scheme("uint4", (group, 1))
+    q = jq.QTensor.from_codes(codes, scale, offset, scheme=scheme, dtype=dtype)
+    check_matmul(mode, testing.make_array("normal", (4, 128), dtype=dtype), q)
+
+
+@every_mode
+@pytest.mark.parametrize(("m", "magnitude"), [(2, 1e-9), (72, 1e9)])
+def test_float16_activations_with_scales_beyond_float16(mode, m, magnitude):
+    x, q = operands(m, 128, 64, group=64, dtype=F16, scale_dtype=F32)
+    check_matmul(mode, x, dataclasses.replace(q, scale=q.scale * magnitude), F32)
+
+
+@every_mode
+@pytest.mark.parametrize("block", [(1, 128), (None,), None, (32, 128)])
+def test_weight_stored_as_output_by_input(mode, block):
+    x = testing.make_array("normal", (2, 320), dtype=BF16)
+    scheme = jq.Scheme("int4", block, symmetric=False)
+    q = testing.make_tensor("normal", (75, 320), scheme, dtype=BF16).quantized
+    check = functools.partial(testing.assert_product, reference=oracle.matmul(x, q.T).T)
+    exercise(mode, check, lambda x, q: q @ x.T, x, q)
+
+
+@running_modes
+def test_nan_stays_in_its_row_and_column(mode):
+    x, q = operands(3, 320, 72)
+    x[1, 300] = np.nan
+    q = dataclasses.replace(q, scale=q.scale.at[0, 5].set(np.nan))
+    expected = np.isnan(oracle.matmul(x, q))
+    exercise(mode, lambda y: testing.assert_equal(np.isnan(y), expected), jq.matmul, x, q)
+
+
+@every_mode
+@pytest.mark.parametrize("in_axes", [(0, None), (None, 0), (0, 0)])
+def test_vmap(mode, in_axes):
+    x = testing.make_array("normal", (2, 3, 64), dtype=BF16)
+    q = testing.make_tensor("normal", (2, 64, 16), jq.Scheme("int4", (32, 1)), dtype=BF16).quantized
+    x, q = (v[0] if axis is None else v for v, axis in zip((x, q), in_axes, strict=True))
+    check = functools.partial(testing.assert_product, reference=oracle.matmul(x, q))
+    exercise(mode, check, jax.vmap(jq.matmul, in_axes), x, q)
+
+
+def test_vmap_folds_activations_into_one_call():
+    x, q = operands(3, 64, 64)
+    text = lowered(jax.vmap(jax.vmap(lambda x: x @ q)), np.broadcast_to(x, (2, 4, 3, 64)))
+    assert re.search(r"mosaic_gpu.*\(tensor<24x64xbf16>", text)
+
+
+@pytest.mark.parametrize(
+    ("m", "k", "n", "fmt", "group"),
+    [(1, 576, 50257, "int4", 128), (13, 576, 192, "int4", 128), (300, 768, 50257, "int8", None)],
+)
+def test_codes_are_not_copied_or_padded(m, k, n, fmt, group):
+    scheme = jq.Scheme(fmt, (group, 1), symmetric=False)
+    q = jax.eval_shape(lambda w: jq.quantize(w, scheme), jax.ShapeDtypeStruct((k, n), BF16))
+    text = lowered(jq.matmul, jax.ShapeDtypeStruct((m, k), BF16), q)
+    pattern = r"stablehlo\.(?:pad|concatenate|slice|convert|gather) .*tensor<(\d+(?:x\d+)*)x\w+>$"
+    moved = re.findall(pattern, text, re.M)
+    sizes = [math.prod(map(int, dims.split("x"))) for dims in moved]
+    assert "mosaic_gpu" in text
+    assert all(size <= m * (n + 256) + 16 * k for size in sizes)
+
+
+@pytest.mark.parametrize("bits", [4, 8])
+@pytest.mark.parametrize("m", [1, 7, 16, 33, 100, 129, 513, 8192])
+def test_every_problem_has_a_plan_that_covers_it(m, bits):
+    for n, k in [(1, 32), (192, 576), (50257, 768), (4096, 14336)]:
+        for group, float16, float_offset, out in np.ndindex(3, 2, 2, 2):
+            args = (32, 128, k)[group], bool(float16), bool(float_offset), 2 + 2 * out
+            plan = planning.plan(planning.Problem(m, n, k, bits, *args, cores=132))
+            assert plan.steps(k) * plan.tile_k * plan.split >= k
+            assert plan.stages % plan.k_warpgroups == 0
+            assert plan.scale_sums or not float_offset
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("m", [1, 16, 50, 128, 1000])
+@pytest.mark.parametrize(
+    ("k", "n", "fmt", "group"),
+    [(576, 50257, "int4", 128), (14336, 1024, "int4", 64), (4096, 4096, "int8", None)],
+)
+def test_real_sizes_give_the_same_bits_on_every_run(m, k, n, fmt, group):
+    x, q = operands(m, k, n, fmt, group, symmetric=False)
+    first = jq.matmul(x, q, implementation="pallas")
+    testing.assert_product(first, oracle.matmul(x, q))
+    assert all(jnp.array_equal(x @ q, first) for _ in range(20))

@@ -1,0 +1,94 @@
+import warnings
+
+import jax
+import jax.numpy as jnp
+import pytest
+
+import jaxquant as jq
+from jaxquant import testing
+from jaxquant._kernels import device
+from jaxquant._ops import choice
+from tests.kernels.modes import needs_interpreter
+
+X = testing.make_array("normal", (2, 64), dtype=jnp.bfloat16)
+
+
+def weight(scheme=None, k=64):
+    scheme = scheme or jq.Scheme("int4", (32, 1))
+    return testing.make_tensor("normal", (k, 16), scheme, dtype=jnp.bfloat16).quantized
+
+
+@pytest.fixture
+def hopper(monkeypatch):
+    """Decide as on a Hopper host. On a CPU, this is a GPU host that is handed CPU arrays."""
+    monkeypatch.setattr(device, "is_hopper", lambda: True)
+    monkeypatch.setattr(device, "cores", lambda: 132)
+    monkeypatch.setattr(choice, "_warned", set())
+
+
+@pytest.mark.parametrize("implementation", ["pallas", "interpret"])
+@pytest.mark.parametrize(
+    ("x", "scheme", "reason"),
+    [
+        (X, jq.Scheme("int3", (32, 1)), "not int3"),
+        (X, jq.Scheme("int4", (8, 1)), "groups of 8"),
+        (X[:, :40], jq.Scheme("int4", (None, 1)), "length 40 is not a multiple of 32"),
+        (X[:, :40], jq.Scheme("int8", (None, 1)), "length 40 is not a multiple of 16"),
+    ],
+)
+def test_asking_for_a_kernel_raises_with_the_reason(implementation, x, scheme, reason):
+    with pytest.raises(ValueError, match=reason):
+        jq.matmul(x, weight(scheme, x.shape[1]), implementation=implementation)
+
+
+def test_pallas_raises_on_a_cpu():
+    with jax.default_device(jax.devices("cpu")[0]), pytest.raises(ValueError, match="Hopper GPU"):
+        jq.matmul(X, weight(), implementation="pallas")
+
+
+def test_unknown_implementation():
+    with pytest.raises(ValueError, match=r"'triton'.*auto, xla, pallas, interpret"):
+        jq.matmul(X, weight(), implementation="triton")
+    with pytest.raises(ValueError, match="'fast'"), jq.implementation("fast"):
+        pass
+
+
+@pytest.mark.filterwarnings("ignore:.*runs on XLA")
+def test_jit_respects_the_context_and_the_argument_overrides_it():
+    q, multiply = weight("int3"), jax.jit(jq.matmul)
+    expected = multiply(X, q)
+    with jq.implementation("pallas"):
+        with pytest.raises(ValueError, match="int3"):
+            multiply(X, q)
+        testing.assert_equal(jq.matmul(X, q, implementation="xla"), expected)
+    testing.assert_equal(multiply(X, q), expected)
+
+
+def test_auto_takes_the_kernel_only_where_cuda_runs(hopper):
+    q = weight()
+    traced = jax.jit(lambda x, q: x @ q).trace(X, q)
+    assert "mosaic_gpu" in traced.lower(lowering_platforms=("cuda",)).as_text()
+    assert "mosaic_gpu" not in traced.lower(lowering_platforms=("cpu",)).as_text()
+    on_cpu = jax.device_put((X, q), jax.devices("cpu")[0])
+    testing.assert_product(jq.matmul(*on_cpu), testing.oracle.matmul(X, q))
+
+
+def test_a_weight_that_misses_the_kernels_warns_once(hopper):
+    q = weight(jq.Scheme("int3", (32, 1)))
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        jq.matmul(X, q, implementation="xla")
+        assert not caught
+        for x in (X, X[:1]):
+            jq.matmul(x, q)
+    [warning] = caught
+    assert "not int3" in str(warning.message)
+    assert warning.filename == __file__
+
+
+@needs_interpreter
+def test_gradients_pass_through_a_kernel():
+    q = weight()
+    with jq.implementation("interpret"):
+        dx = jax.grad(lambda x: (x @ q).sum())(jnp.asarray(X))
+    testing.assert_product(dx, testing.oracle.matmul(jnp.ones((2, 16)), q.T))

@@ -1,0 +1,75 @@
+import ast
+import doctest
+import importlib
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import pytest
+from flax import nnx
+
+import jaxquant as jq
+
+ROOT = Path(__file__).parents[1]
+SOURCES = sorted((ROOT / "jaxquant").rglob("*.py"))
+# Each may import only from itself and from those before it.
+LAYERS = """
+    _formats _blocks _exact _packing _codec _inputs _scheme _layout _parts _contraction _rows
+    _adopting _indexing _rearranging _qtensor _usage _xla _kernels _ops _recipe _weights _tracing
+    nnx testing __init__
+""".split()  # noqa: SIM905
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*runs on XLA")
+
+
+def imports(path):
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.ImportFrom):
+            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+        elif isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+
+
+def test_imports_run_one_way():
+    upward = set()
+    for path in SOURCES:
+        own = path.relative_to(ROOT).with_suffix("").parts[1]
+        for name in imports(path):
+            package, _, rest = name.partition(".")
+            layer = rest.partition(".")[0]
+            if package == "jaxquant" and LAYERS.index(layer) > LAYERS.index(own):
+                upward.add((own, name))
+    assert upward == {("_qtensor", "jaxquant._ops.products.matmul")}
+
+
+def test_no_private_jax_or_flax_module_is_used():
+    names = [name for path in SOURCES for name in imports(path)]
+    assert not [name for name in names if re.match(r"(jax|flax)\b.*\._", name)]
+
+
+def test_importing_the_package_loads_no_flax():
+    code = "import sys, jaxquant; assert 'flax' not in sys.modules; jaxquant.nnx.quantize_model"
+    assert subprocess.run([sys.executable, "-c", code], cwd=ROOT).returncode == 0
+
+
+def test_docstring_examples():
+    results = []
+    for path in SOURCES:
+        name = ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__")
+        names = {"jax": jax, "jnp": jnp, "jq": jq, "nnx": nnx}
+        results.append(doctest.testmod(importlib.import_module(name), extraglobs=names))
+    assert sum(result.attempted for result in results) > 20
+    assert not any(result.failed for result in results)
+
+
+@pytest.mark.parametrize(
+    "page", [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))], ids=lambda path: path.name
+)
+def test_the_manuals_snippets_run_and_its_links_lead_somewhere(page):
+    text = page.read_text()
+    exec("\n".join(re.findall(r"```python\n(.*?)```", text, re.S)), {"__name__": "manual"})
+    for target in re.findall(r"\]\((?!https:)([^)#]+)", text):
+        assert (page.parent / target).exists()

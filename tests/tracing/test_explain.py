@@ -1,0 +1,52 @@
+import jax
+import jax.numpy as jnp
+
+import jaxquant as jq
+
+X = jnp.ones((2, 64), jnp.bfloat16)
+
+
+def weight(fmt="int4", shape=(64, 64)):
+    return jq.quantize(jnp.ones(shape, jnp.bfloat16), jq.Scheme(fmt, (32, 1)))
+
+
+def test_each_weight_has_its_name_path_and_reason():
+    params = {"a": weight(), "b": [weight("int3"), weight()], "c": weight()}
+
+    def fn(params, x, *, twice):
+        y = jq.matmul(x, params["a"], implementation="pallas") @ params["b"][0]
+        return y @ params["b"][0] if twice else y, jq.dequantize(params["b"][1])
+
+    explanation = jq.explain(fn, params, X, twice=True)
+    paths = [(use.name, use.path) for use in explanation]
+    assert paths == [("a", "pallas"), ("b/0", "xla"), ("b/1", "dequantize"), ("c", "unused")]
+    assert "not int3" in explanation[1].reason
+    assert str(explanation).splitlines()[2].startswith("b/0 ")
+    assert len(explanation.summary().splitlines()) == 4
+
+
+def test_names_survive_scan_transposes_and_a_warm_jit_cache():
+    stack, fixed = weight("int3", (3, 64, 64)), weight("int5")
+
+    @jax.jit
+    def fn(stack, x):
+        return jax.lax.scan(lambda x, w: (x @ w.T.T, None), x, stack)[0] @ fixed
+
+    with jq.implementation("xla"):
+        fn(stack, X)
+        for _ in range(2):
+            uses = jq.explain(fn, stack, jax.ShapeDtypeStruct(X.shape, X.dtype))
+            assert [(u.name, u.shape) for u in uses] == [
+                ("argument 0", (64, 64)),
+                ("(unnamed)", (64, 64)),
+            ]
+
+
+def test_cpu_arrays_are_explained_by_their_device():
+    [use] = jq.explain(jq.matmul, *jax.device_put((X, weight()), jax.devices("cpu")[0]))
+    assert use.path == "xla"
+    assert "Hopper" in use.reason
+
+
+def test_a_function_without_quantized_weights_says_so():
+    assert "No quantized weight" in str(jq.explain(jnp.matmul, X, X.T))
