@@ -49,9 +49,19 @@ class Plan:
     def rows(self) -> int:
         return 64 * self.row_warpgroups
 
+    @property
+    def unroll(self) -> int:
+        """The stages in a loop body, which needs two multiplications of 64 codes.
+
+        One still reads its weights from registers while the next weights are decoded, and a loop
+        around a single one would overwrite those registers.
+        """
+        return 2 if self.tile_k == 64 else 1
+
     def steps(self, k: int) -> int:
         """The stages that one block runs through. Those past the end of K read zeros."""
-        return math.ceil(k / (self.tile_k * self.split * self.k_warpgroups)) * self.k_warpgroups
+        multiple = self.k_warpgroups * self.unroll
+        return math.ceil(k / (self.tile_k * self.split * multiple)) * multiple
 
 
 @functools.cache
@@ -90,7 +100,10 @@ def _stages(problem: Problem, plan: Plan) -> int:
     partial_sums = 4 * max(plan.k_warpgroups - 1, plan.split - 1)
     free = _SHARED_BYTES - plan.rows * plan.tokens * (problem.out_bytes + partial_sums)
     turns = plan.k_warpgroups
-    each = min(free // (_stage_bytes(problem, plan) * turns), max(4 // turns, 2))
+    size = _stage_bytes(problem, plan)
+    # A few tokens wait on memory, where a deeper queue than this only delays the first tile.
+    wanted = min(max(100_000 // size, 3), 4) if plan.tokens <= 32 else 8
+    each = min(free // (size * turns), max(wanted // turns, 2))
     return min(each * turns, plan.steps(problem.k)) if each >= 2 else 0
 
 

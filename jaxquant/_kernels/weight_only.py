@@ -250,7 +250,7 @@ class _Block:
     def x_tile(self, step: jax.Array, start: int, size: int) -> Any:
         return self.shared["x_tiles"].at[self.slot(step), :, pl.ds(start, size)].T
 
-    def over_steps[T](self, body: Callable[[jax.Array, T], T], state: T, unroll: int = 1) -> T:
+    def over_steps[T](self, body: Callable[[jax.Array, T], T], state: T) -> T:
         turns = self.plan.k_warpgroups
         count = self.steps // turns
         return lax.fori_loop(
@@ -258,7 +258,7 @@ class _Block:
             count,
             lambda i, state: body(i.astype(jnp.int32) * turns + self.turn, state),
             state,
-            unroll=unroll if count % unroll == 0 else 1,
+            unroll=self.plan.unroll,
         )
 
     def sum_scaled_groups(self) -> jax.Array:
@@ -323,8 +323,7 @@ class _Block:
                     plgpu.wgmma_wait(0)
                     self.release(step)
 
-            # Two sets of registers must take turns, so a loop body needs two multiplications.
-            self.over_steps(add_stage, None, unroll=2 if plan.tile_k == 64 else 1)
+            self.over_steps(add_stage, None)
             return accumulator[...]
 
         y = pl.run_scoped(scoped, plgpu.ACC(shape, jnp.float32))
