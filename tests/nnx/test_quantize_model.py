@@ -240,7 +240,9 @@ def test_pretrained_layers_match_the_cpu_on_real_hidden_states(recipe):
     model = load_model(source, dtype=jnp.bfloat16)
     # A checkpoint that is cut down to a few layers and tokens will do.
     ids = np.array(
-        Tokenizer.from_file(str(fetch(source, "tokenizer.json"))).encode(default_text()[:2000]).ids
+        Tokenizer.from_file(str(fetch(source, ["tokenizer.json"]) / "tokenizer.json"))
+        .encode(default_text()[:2000])
+        .ids
     )
     hidden = model.hidden_states(ids[ids < model.config.vocab_size][None, :100])[0]
     on_gpu = jq.nnx.quantize_model(model, recipe)
