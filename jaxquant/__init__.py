@@ -4,9 +4,10 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from jaxquant._ops.choice import implementation
+from jaxquant._ops.dequantization import dequantize
 from jaxquant._ops.einsum import einsum
 from jaxquant._ops.products import dot_general, matmul
-from jaxquant._ops.quantization import calibrate, dequantize, quantize
+from jaxquant._ops.quantization import calibrate, fake_quantize, quantize
 from jaxquant._qtensor import QTensor, concatenate
 from jaxquant._recipe import Recipe
 from jaxquant._scheme import QParams, Scheme
@@ -27,6 +28,7 @@ __all__ = [
     "dot_general",
     "einsum",
     "explain",
+    "fake_quantize",
     "implementation",
     "matmul",
     "quantize",

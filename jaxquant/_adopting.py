@@ -1,21 +1,28 @@
 """Taking in codes, scales and offsets that were made elsewhere, exactly as they are."""
 
 import dataclasses
+import functools
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxquant import _blocks, _codec, _inputs
+from jaxquant import _blocks, _codec, _exact, _inputs
 from jaxquant._formats import Format
+from jaxquant._layout import Layout
 from jaxquant._parts import Parts, assemble
 from jaxquant._scheme import SCALE_DTYPES, Scheme, format_of
 
-_assemble = jax.jit(assemble, static_argnums=0)
+
+@functools.partial(jax.jit, static_argnums=0)
+def _assemble(layout: Layout, codes: jax.Array, *parameters: Any) -> Parts:
+    return assemble(layout, layout.store(codes), *parameters)
 
 
-def adopt(scheme: Scheme, codes: Any, scale: Any, offset: Any, tensor_scale: Any) -> Parts:
+def adopt(
+    scheme: Scheme, codes: Any, scale: Any, offset: Any, tensor_scale: Any, held: bool
+) -> Parts:
     fmt = format_of(scheme)
     codes = _inputs.as_real_array("codes", codes)
     grid = _blocks.grid(codes.shape, _blocks.per_axis(scheme.block, codes.shape))
@@ -31,7 +38,16 @@ def adopt(scheme: Scheme, codes: Any, scale: Any, offset: Any, tensor_scale: Any
         tensor_scale = _inputs.as_per_block("tensor_scale", tensor_scale, grid)
         tensor_scale = _finite("tensor_scale", tensor_scale).astype(np.float32)
     scheme = dataclasses.replace(scheme, scale_dtype=scale.dtype)
-    return _assemble(scheme, _raw_codes(codes, fmt), scale, offset, tensor_scale)
+    if not held:
+        codes = _raw_codes(codes, fmt)
+    elif jnp.issubdtype(codes.dtype, jnp.floating):
+        codes = _finite("codes", codes) if not fmt.has_nan else codes
+        codes = codes.astype(_exact.working_dtype(codes.dtype))
+    else:
+        codes = _codec.decode(jnp.asarray(_raw_codes(codes, fmt)), fmt)
+    if held:
+        scale, offset = jax.tree.map(_exact.at_least_float32, (scale, offset))
+    return _assemble(Layout.of(scheme, codes.shape, held=held), codes, scale, offset, tensor_scale)
 
 
 def _finite(name: str, array: Any) -> Any:

@@ -20,7 +20,7 @@ def encode(
     is_nan = ratio != ratio
     ratio = jnp.where(is_nan, 0, ratio)
     if fmt.kind == "integer":
-        codes = _round(ratio, noise)
+        codes = round_steps(ratio, noise)
         if offset is not None:
             codes += offset.astype(codes.dtype)
         codes = jnp.clip(codes, fmt.lo, fmt.hi)
@@ -35,6 +35,8 @@ def encode(
 
 def decode(codes: jax.Array, fmt: Format) -> jax.Array:
     """The float32 value of each code, before scale and offset."""
+    if fmt.kind == "held":
+        return codes
     if fmt.kind == "integer":
         return codes.astype(jnp.float32)
     if fmt.kind == "codebook":
@@ -58,7 +60,7 @@ def infinity_code(fmt: Format) -> int:
     return 2 ** (fmt.bits - 1) - 2**fmt.mantissa_bits
 
 
-def _round(x: jax.Array, noise: jax.Array | None) -> jax.Array:
+def round_steps(x: jax.Array, noise: jax.Array | None) -> jax.Array:
     if noise is None:
         return jnp.round(x)
     # floor(x + noise) would round the sum, and so move a value that is already a code.
@@ -73,7 +75,7 @@ def _encode_float(ratio: jax.Array, fmt: Format, noise: jax.Array | None) -> jax
     magnitude = jnp.minimum(jnp.abs(ratio), fmt.hi)
     exponent = jnp.maximum((_exact.to_bits(magnitude) >> info.nmant) - bias, fmt.min_exponent)
     per_step = (bias + fmt.mantissa_bits - exponent) << info.nmant
-    steps = _round(magnitude * lax.bitcast_convert_type(per_step, ratio.dtype), noise)
+    steps = round_steps(magnitude * lax.bitcast_convert_type(per_step, ratio.dtype), noise)
     codes = ((exponent - fmt.min_exponent) << fmt.mantissa_bits) + steps.astype(exponent.dtype)
     return jnp.where(_exact.to_bits(ratio) < 0, codes + 2 ** (fmt.bits - 1), codes)
 

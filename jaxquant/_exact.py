@@ -24,6 +24,10 @@ def working_dtype(*dtypes: Any) -> np.dtype:
     return np.dtype(np.float64 if any(d == np.float64 for d in dtypes) else np.float32)
 
 
+def at_least_float32(x: jax.Array) -> jax.Array:
+    return x.astype(working_dtype(x.dtype))
+
+
 def flush(x: jax.Array) -> jax.Array:
     """`x`, with a zero of the same sign in place of each subnormal."""
     return jnp.where(jnp.abs(x) < jnp.finfo(x.dtype).tiny, jnp.copysign(0, x).astype(x.dtype), x)
@@ -35,7 +39,7 @@ def widen(x: jax.Array) -> jax.Array:
         bits = to_bits(x)
         magnitude = lax.bitcast_convert_type(bits & 0x7FFF, x.dtype).astype(jnp.float32)
         x = jnp.where(bits < 0, -magnitude, magnitude)
-    return flush(x.astype(working_dtype(x.dtype)))
+    return flush(at_least_float32(x))
 
 
 def divide(x: jax.Array, divisor: jax.Array | float) -> jax.Array:

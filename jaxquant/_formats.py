@@ -15,7 +15,7 @@ class Format:
     """What a code means. `lo` and `hi` bound the value of a code, before scale and offset."""
 
     name: str
-    kind: Literal["integer", "float", "codebook"]
+    kind: Literal["integer", "float", "codebook", "held"]
     bits: int
     lo: float
     hi: float
@@ -53,6 +53,9 @@ _NF4 = (
     0.07958029955625534, 0.16093020141124725, 0.24611230194568634, 0.33791524171829224,
     0.44070982933044434, 0.5626170039176941, 0.7229568362236023, 1.0,
 )  # fmt: skip
+
+# Differentiable codes, of whichever format, are held as the floats that they stand for.
+HELD = Format("float-held", "held", 32, -math.inf, math.inf)
 
 _WIDTHS = (2, 3, 4, 5, 6, 7, 8, 16)
 _FORMATS = {

@@ -16,7 +16,7 @@ import numpy as np
 
 from jaxquant import _blocks, _packing
 from jaxquant._blocks import Block, Shape
-from jaxquant._formats import Format
+from jaxquant._formats import HELD, Format
 from jaxquant._scheme import Scheme, format_of
 
 
@@ -29,6 +29,7 @@ class Layout:
         minor: the axes stored last, in that order, as negative numbers. The last is packed.
         spare_bits: the unused bits that end each packed row.
         interleaved: whether the packed rows are interleaved; see `_packing`.
+        held: whether codes are held as floats, so that they can have a gradient.
         remainders: each minor axis's length modulo its block, which shows a cut inside a block.
     """
 
@@ -36,15 +37,18 @@ class Layout:
     minor: tuple[int, ...]
     spare_bits: int
     interleaved: bool
+    held: bool
     remainders: tuple[int, ...]
 
     @classmethod
-    def of(cls, scheme: Scheme, shape: Shape, last: Sequence[int] = ()) -> "Layout":
+    def of(
+        cls, scheme: Scheme, shape: Shape, last: Sequence[int] = (), held: bool = False
+    ) -> "Layout":
         """The layout for `shape`, with the axes `last` stored at the very end, in that order."""
         block = _blocks.per_axis(scheme.block, shape)
         if scheme.block is None:
             scheme = dataclasses.replace(scheme, block=block)
-        bits = format_of(scheme).bits
+        bits = (HELD if held else format_of(scheme)).bits
         blocked = _blocks.blocked_axes(block)
         minor = [a for a in blocked if a not in last] + list(last)
         if not minor and shape and bits < 8:
@@ -54,12 +58,13 @@ class Layout:
             minor=tuple(axis - len(shape) for axis in minor),
             spare_bits=_packing.spare_bits(shape[minor[-1]], bits) if minor else 0,
             interleaved=bool(minor) and _packing.can_interleave(shape[minor[-1]], bits),
+            held=held,
             remainders=tuple(shape[a] % size if (size := block[a]) else 0 for a in minor),
         )
 
     @property
     def format(self) -> Format:
-        return format_of(self.scheme)
+        return HELD if self.held else format_of(self.scheme)
 
     @property
     def packed(self) -> bool:

@@ -9,7 +9,6 @@ import jax.numpy as jnp
 from jaxquant import _blocks, _exact
 from jaxquant._blocks import Block, Shape
 from jaxquant._layout import Layout
-from jaxquant._scheme import Scheme
 
 
 @jax.tree_util.register_dataclass
@@ -60,7 +59,9 @@ class Parts:
             last = [axis for axis in last if block[axis] != 1]
         while block[:1] == (1,) and len(block) > len(self.layout.scheme.block or ()):
             block = block[1:]
-        return Layout.of(dataclasses.replace(self.layout.scheme, block=block), shape, last)
+        return Layout.of(
+            dataclasses.replace(self.layout.scheme, block=block), shape, last, self.layout.held
+        )
 
     def check(self) -> None:
         """Raise unless the arrays fit each other, which slicing or mapping them can undo."""
@@ -82,18 +83,16 @@ class Parts:
 
 
 def assemble(
-    scheme: Scheme,
-    codes: jax.Array,
+    layout: Layout,
+    packed: jax.Array,
     scale: jax.Array,
     offset: jax.Array | None,
     tensor_scale: jax.Array | None,
-    last: Sequence[int] = (),
 ) -> Parts:
-    """Parts from raw codes in the logical shape, and parameters that broadcast to their blocks."""
-    layout = Layout.of(scheme, codes.shape, last)
-    grid = _blocks.grid(codes.shape, layout.block(codes.ndim))
+    """Parts from stored codes, and parameters that broadcast to their blocks."""
+    grid = _blocks.grid(layout.shape(packed.shape), layout.block(packed.ndim))
     return Parts(
-        layout.store(codes),
+        packed,
         jnp.broadcast_to(scale, grid),
         None if offset is None else jnp.broadcast_to(offset, grid),
         None if tensor_scale is None else per_matrix(tensor_scale, layout, grid),

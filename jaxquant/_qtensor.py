@@ -64,16 +64,20 @@ class QTensor:
         scheme: Scheme | FormatName,
         dtype: Any = jnp.float32,
         tensor_scale: Any = None,
+        differentiable: bool = False,
     ) -> "QTensor":
         """A tensor from codes that already exist, in the form that `unpack` gives.
 
         Nothing is rounded: a scale may be any finite number, zero and negative ones too, and keeps
-        its dtype; an offset may be any finite number.
+        its dtype; an offset may be any finite number. With `differentiable`, codes are held as
+        floats, as `quantize` describes, and float codes are taken as they are.
 
         >>> jq.dequantize(jq.QTensor.from_codes([1, -2], 0.5, scheme="int4")).tolist()
         [0.5, -1.0]
         """
-        parts = _adopting.adopt(as_scheme(scheme), codes, scale, offset, tensor_scale)
+        parts = _adopting.adopt(
+            as_scheme(scheme), codes, scale, offset, tensor_scale, differentiable
+        )
         return from_parts(parts, _inputs.as_float_dtype(dtype))
 
     @property
@@ -213,7 +217,7 @@ def parts_of(q: QTensor) -> Parts:
     parts = Parts(q.packed, q.scale, q.offset, q.tensor_scale, q._layout)
     parts.check()
     stored = np.dtype(np.uint8) if q._layout.packed else q._layout.format.code_dtype
-    if q.packed.dtype != stored:
+    if q.packed.dtype != stored and not q._layout.held:
         raise TypeError(
             f"This QTensor's codes have dtype {q.packed.dtype}, but {q.scheme} stores {stored}. "
             "A cast through jax.tree.map does that: use QTensor.astype instead."

@@ -114,7 +114,7 @@ def concatenate(pieces: Sequence[Parts], axis: int) -> Parts:
     def signature(piece: Parts) -> tuple[object, ...]:
         scheme = piece.layout.scheme
         others = [(n, min(piece.block[a] or n, n)) for a, n in enumerate(piece.shape) if a != axis]
-        return scheme.format, scheme.narrow, piece.scale.dtype, others
+        return scheme.format, scheme.narrow, piece.layout.held, piece.scale.dtype, others
 
     for piece in pieces:
         if piece.ndim != first.ndim or signature(piece) != signature(first):

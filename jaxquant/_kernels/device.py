@@ -27,6 +27,12 @@ def why_not_hopper() -> str:
     return f"the kernels need a Hopper GPU (H100, H200), and the device is {current().device_kind}"
 
 
+def why_not_on_mesh(*operands: Any) -> str | None:
+    if any(jax.typeof(leaf).sharding.mesh.size > 1 for leaf in jax.tree.leaves(operands)):
+        return "the operands are on a mesh of several devices, and the kernel runs on one"
+    return None
+
+
 def cores() -> int:
     """The number of multiprocessors. Without a Hopper GPU, kernels are planned for an H100."""
     return current().core_count if is_hopper() else _H100_CORES

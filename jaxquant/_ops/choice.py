@@ -41,6 +41,11 @@ def resolve(name: str | None) -> Implementation:
     return name  # type: ignore[return-value]
 
 
+def lenient() -> Implementation:
+    """The choice for a step that the user did not call, and that need not have a kernel."""
+    return "xla" if _current.value == "xla" else "auto"
+
+
 def choose(wanted: Implementation, obstacle: str | None) -> tuple[Implementation, str | None]:
     """The path to run, and if that is "xla", why. "auto" is a kernel wherever CUDA runs it.
 

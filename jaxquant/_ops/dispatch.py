@@ -13,6 +13,8 @@ from jaxquant._contraction import Contraction
 from jaxquant._kernels import device
 from jaxquant._kernels import products as kernels
 from jaxquant._ops import choice
+from jaxquant._ops.autodiff import Saved, is_perturbed
+from jaxquant._ops.dequantization import dequantize
 from jaxquant._parts import Parts
 from jaxquant._qtensor import QTensor, parts_of
 from jaxquant._xla import products as xla
@@ -27,8 +29,8 @@ class _Product:
 
 
 def product(
-    left: jax.Array | QTensor,
-    right: jax.Array | QTensor,
+    left: Any,
+    right: Any,
     axes: Contraction,
     precision: Any,
     dtype: np.dtype,
@@ -37,6 +39,16 @@ def product(
     """The product of operands of which at least one is quantized."""
     if not isinstance(right, QTensor):
         return product(right, left, axes.swapped(), precision, dtype, implementation)
+    if _is_held(right) or _is_held(left):
+        left, right = (
+            dequantize(q, _exact.working_dtype(q.dtype), implementation=choice.lenient())
+            if _is_held(q)
+            else q
+            for q in (left, right)
+        )
+        if isinstance(left, QTensor) or isinstance(right, QTensor):
+            return product(left, right, axes, precision, dtype, implementation)
+        return xla.float_product(left, right, axes, precision, dtype)
     wanted = choice.resolve(implementation)
     x, weight = parts_of(left) if isinstance(left, QTensor) else left, parts_of(right)
     path: choice.Implementation
@@ -44,7 +56,7 @@ def product(
     if 0 in x.shape + weight.shape:
         path, reason = "xla", "the product is empty"
     else:
-        obstacle = kernels.why_not(x, weight, axes, dtype) or _why_not_on_mesh(x, weight)
+        obstacle = kernels.why_not(x, weight, axes, dtype) or device.why_not_on_mesh(x, weight)
         path, reason = choice.choose(wanted, obstacle)
         if wanted == "auto" and obstacle and device.is_hopper() and not _usage.is_recording():
             choice.warn_once(
@@ -62,10 +74,9 @@ def product(
     return _jitted(_Product(axes, precision, dtype, path), x, weight)
 
 
-def _why_not_on_mesh(*operands: xla.Operand) -> str | None:
-    if any(jax.typeof(leaf).sharding.mesh.size > 1 for leaf in jax.tree.leaves(operands)):
-        return "the operands are on a mesh of several devices, and the kernel runs on one"
-    return None
+def _is_held(operand: Any) -> bool:
+    """Codes that are held as floats save nothing, so their product is the float one."""
+    return isinstance(operand, QTensor) and operand._layout.held
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
@@ -75,50 +86,42 @@ def _differentiable(how: _Product, x: Any, weight: Parts) -> jax.Array:
     return choice.run(how.path, on_xla, functools.partial(kernels.product, **options), x, weight)
 
 
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
-class _Saved:
-    """An operand for the backward pass, if that needs it, and whether it wants a gradient."""
-
-    value: Any
-    like: Any = dataclasses.field(metadata={"static": True})
-    wanted: bool = dataclasses.field(metadata={"static": True})
-
-
-def _forward(how: _Product, *primals: Any) -> tuple[jax.Array, list[_Saved]]:
+def _forward(how: _Product, *primals: Any) -> tuple[jax.Array, list[Saved]]:
+    """Save each operand with whether it wants a gradient, and with its dtype if it is a float."""
     x, weight = custom_vjp_primal_tree_values(primals)
-    is_primal = lambda node: hasattr(node, "perturbed")  # noqa: E731
-    x_wanted, weight_wanted = (
-        any(leaf.perturbed for leaf in jax.tree.leaves(primal, is_primal)) for primal in primals
-    )
+    x_wanted, weight_wanted = map(is_perturbed, primals)
     # The weight is kept packed. A float operand is kept only if the weight's scales are learned.
     keep_x = weight_wanted or isinstance(x, Parts)
     saved = [
-        _Saved(x if keep_x else None, getattr(x, "dtype", None), x_wanted),
-        _Saved(weight, None, weight_wanted),
+        Saved(x if keep_x else None, (x_wanted, getattr(x, "dtype", None))),
+        Saved(weight, (weight_wanted, None)),
     ]
     return _differentiable(how, x, weight), saved
 
 
-def _backward(how: _Product, saved: list[_Saved], dy: Any) -> tuple[Any, Any]:
+def _backward(how: _Product, saved: list[Saved], dy: Any) -> tuple[Any, Any]:
     if isinstance(dy, SymbolicZero):
         return None, None
 
-    def gradient(own: _Saved, other: _Saved, axes: Contraction) -> Any:
-        if not own.wanted:
+    def gradient(own: Saved, other: Any, axes: Contraction) -> Any:
+        wanted, float_dtype = own.static
+        if not wanted:
             return None
-        dtype = own.like or _exact.working_dtype(dy.dtype, own.value.scale.dtype)
-        if isinstance(other.value, Parts):
-            back = _Product(axes.transposed(), how.precision, dtype, "xla")
-            grad = _jitted(back, dy, other.value)
+        dtype = (
+            _exact.working_dtype(dy.dtype, own.arrays.scale.dtype)
+            if float_dtype is None
+            else float_dtype
+        )
+        if isinstance(other, Parts):
+            grad = _jitted(_Product(axes.transposed(), how.precision, dtype, "xla"), dy, other)
         else:
-            grad = xla.float_product(dy, other.value, axes.transposed(), how.precision, dtype)
-        if own.like is not None:
+            grad = xla.float_product(dy, other, axes.transposed(), how.precision, dtype)
+        if float_dtype is not None:
             return grad
-        return jax.vjp(lambda parts: xla.values(parts, dtype), own.value)[1](grad)[0]
+        return jax.vjp(lambda parts: xla.values(parts, dtype), own.arrays)[1](grad)[0]
 
     x, weight = saved
-    return gradient(x, weight, how.axes), gradient(weight, x, how.axes.swapped())
+    return gradient(x, weight.arrays, how.axes), gradient(weight, x.arrays, how.axes.swapped())
 
 
 _differentiable.defvjp(_forward, _backward, symbolic_zeros=True)

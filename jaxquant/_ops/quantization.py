@@ -1,19 +1,22 @@
-"""calibrate, quantize and dequantize."""
+"""calibrate, quantize and fake_quantize: their arguments."""
 
 import functools
-from typing import Any, NoReturn
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxquant import _blocks, _exact, _inputs, _usage
+from jaxquant import _blocks, _calibration, _exact, _inputs
 from jaxquant._formats import FormatName
 from jaxquant._layout import Layout
-from jaxquant._parts import Parts, per_matrix
-from jaxquant._qtensor import QTensor, from_parts, parts_of
-from jaxquant._scheme import QParams, Scheme, as_scheme, format_of
-from jaxquant._xla import calibration, elementwise
+from jaxquant._ops import choice, rounding
+from jaxquant._ops.dequantization import dequantize as dequantize
+from jaxquant._ops.dequantization import take_rows as take_rows
+from jaxquant._parts import per_matrix
+from jaxquant._qtensor import QTensor, from_parts
+from jaxquant._rounding import Rounding
+from jaxquant._scheme import QParams, Scheme, as_flag, as_scheme, format_of
 
 
 def calibrate(x: Any, scheme: Scheme | FormatName) -> QParams:
@@ -30,7 +33,7 @@ def calibrate(x: Any, scheme: Scheme | FormatName) -> QParams:
 
 @functools.partial(jax.jit, static_argnums=1)
 def _calibrate(x: jax.Array, scheme: Scheme) -> QParams:
-    params = calibration.calibrate(_exact.widen(jax.lax.stop_gradient(x)), scheme)
+    params = _calibration.calibrate(jax.lax.stop_gradient(x), scheme)
     if params.tensor_scale is None:
         return params
     tensor_scale = per_matrix(params.tensor_scale, Layout.of(scheme, x.shape), params.scale.shape)
@@ -45,6 +48,8 @@ def quantize(
     offset: Any = None,
     tensor_scale: Any = None,
     key: jax.Array | None = None,
+    differentiable: bool = False,
+    implementation: choice.Implementation | None = None,
 ) -> QTensor:
     """Quantize `x`: `code = clamp(round(x / scale) + offset)`, with ties to even.
 
@@ -58,11 +63,60 @@ def quantize(
         tensor_scale: the factor on float8_e4m3fn scales. By default it is calibrated along with
             the scale, or absent if the scale is given.
         key: a PRNG key makes the rounding stochastic, and unbiased.
+        differentiable: hold codes, scales and offsets as float32, so that gradients can pass through
+            them. That saves no memory. Without it, differentiating raises.
+        implementation: see `jq.implementation`.
 
     >>> jq.quantize(jnp.array([2.5, -4.5, 300.0]), "int8", scale=1.0).unpack().tolist()
     [2, -4, 127]
     """
     x, scheme = _as_input(x), as_scheme(scheme)
+    layout = Layout.of(scheme, x.shape, held=as_flag("differentiable", differentiable))
+    given = _given(x, scheme, scale, offset, tensor_scale)
+    return from_parts(rounding.apply(Rounding(layout), x, given, key, implementation), x.dtype)
+
+
+def fake_quantize(
+    x: Any,
+    scheme: Scheme | FormatName,
+    *,
+    scale: Any = None,
+    offset: Any = None,
+    tensor_scale: Any = None,
+    key: jax.Array | None = None,
+    implementation: choice.Implementation | None = None,
+) -> jax.Array:
+    """`dequantize(quantize(x, ...))` in one step, with straight-through gradients.
+
+    `x` gets the result's gradient wherever it was not clipped. A given scale and a float offset get
+    theirs, and so can be learned. A calibrated scale passes none. The arguments are `quantize`'s.
+
+    >>> x = jnp.array([7.0, 7.4, 7.6])
+    >>> jax.grad(lambda x: jq.fake_quantize(x, "int4", scale=1.0).sum())(x).tolist()
+    [1.0, 1.0, 0.0]
+    """
+    x, scheme = _as_input(x), as_scheme(scheme)
+    how = Rounding(Layout.of(scheme, x.shape), fake=True)
+    given = _given(x, scheme, scale, offset, tensor_scale)
+    return rounding.apply(how, x, given, key, implementation)
+
+
+def quantize_contracted(
+    x: jax.Array,
+    scheme: Scheme,
+    last: tuple[int, ...],
+    *,
+    scale: Any = None,
+    offset: Any = None,
+    tensor_scale: Any = None,
+) -> QTensor:
+    """`quantize`, with the axes that a product will contract stored last, on a kernel if one fits."""
+    how = Rounding(Layout.of(scheme, x.shape, last))
+    given = _given(x, scheme, scale, offset, tensor_scale)
+    return from_parts(rounding.apply(how, x, given, None, choice.lenient()), x.dtype)
+
+
+def _given(x: jax.Array, scheme: Scheme, scale: Any, offset: Any, tensor_scale: Any) -> QParams:
     fmt = format_of(scheme)
     grid = _blocks.grid(x.shape, _blocks.per_axis(scheme.block, x.shape))
     if scale is not None:
@@ -82,12 +136,7 @@ def quantize(
             lambda z: (np.rint(z) >= fmt.lo) & (np.rint(z) <= fmt.hi),
             f"must be a code of {fmt.name}, from {fmt.lo} to {fmt.hi}",
         )
-    return from_parts(_quantize(scheme, (), x, scale, offset, tensor_scale, key), x.dtype)
-
-
-def quantize_contracted(x: jax.Array, scheme: Scheme, contracted: tuple[int, ...]) -> QTensor:
-    """`quantize`, with the axes that a product will contract stored last."""
-    return from_parts(_quantize(scheme, contracted, x, None, None, None, None), x.dtype)
+    return QParams(scale, offset, tensor_scale)
 
 
 def _as_input(x: Any) -> jax.Array:
@@ -107,69 +156,3 @@ def _as_scale(name: str, value: Any, grid: _blocks.Shape, dtype: np.dtype) -> An
         "Leave it out to calibrate, or use QTensor.from_codes for existing codes",
     )
     return scale if jnp.issubdtype(scale.dtype, jnp.floating) else scale.astype(np.float32)
-
-
-@functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
-def _round(
-    scheme: Scheme,
-    last: tuple[int, ...],
-    x: jax.Array,
-    scale: jax.Array | None,
-    offset: jax.Array | None,
-    tensor_scale: jax.Array | None,
-    key: jax.Array | None,
-) -> Parts:
-    fmt, x = format_of(scheme), _exact.widen(x)
-    if tensor_scale is not None:
-        tensor_scale = _stored_scale(tensor_scale, np.dtype(np.float32))
-    if scale is None:
-        params = calibration.calibrate(x, scheme, tensor_scale)
-    else:
-        zero = None if scheme.symmetric else jnp.zeros((1,) * x.ndim, fmt.code_dtype)
-        params = QParams(_stored_scale(scale, scheme.scale_dtype), zero, tensor_scale)
-    if offset is not None:
-        offset = jnp.clip(jnp.round(_exact.widen(offset.astype(x.dtype))), fmt.lo, fmt.hi)
-        params = QParams(params.scale, offset.astype(fmt.code_dtype), params.tensor_scale)
-    return elementwise.quantize(x, scheme, params, key, last)
-
-
-@_round.defjvp
-def _refuse_gradient(*_: Any) -> NoReturn:
-    raise TypeError(
-        "jq.quantize has no gradient, because its codes are integers. To train through rounding, "
-        "use fake_quantize; to treat the result as a constant, pass jax.lax.stop_gradient(x)."
-    )
-
-
-_quantize = jax.jit(_round, static_argnums=(0, 1))
-
-
-def _stored_scale(scale: jax.Array, dtype: np.dtype) -> jax.Array:
-    """A given scale rounded up to `dtype`. A traced one that is not positive shows as NaN."""
-    scale = _exact.widen(scale)
-    return jnp.where(scale > 0, _exact.round_up(scale, dtype), jnp.nan).astype(dtype)
-
-
-def dequantize(q: QTensor, dtype: Any = None) -> jax.Array:
-    """The values `scale * (code - offset)`, rounded once to `dtype`, which defaults to `q.dtype`.
-
-    >>> jq.dequantize(jq.quantize(jnp.array([0.0, 0.5, 7.0]), "int4")).tolist()
-    [0.0, 0.0, 7.0]
-    """
-    if not isinstance(q, QTensor):
-        raise TypeError(f"dequantize takes a QTensor, got {type(q).__name__}. See jq.quantize.")
-    dtype = _inputs.as_float_dtype(q.dtype if dtype is None else dtype)
-    _usage.record(q, "dequantize", "dequantized, and not an operand of a product")
-    return _dequantize(parts_of(q), jax.dtypes.canonicalize_dtype(dtype))
-
-
-_dequantize = jax.jit(elementwise.dequantize, static_argnums=1)
-
-
-@jax.jit
-def take_rows(q: QTensor, ids: jax.Array) -> jax.Array:
-    """`jnp.take(dequantize(q), ids, axis=0)`, which gives NaN for an id out of range."""
-    rows = _dequantize(parts_of(q[ids]), q.dtype)
-    ids, count = ids.astype(jnp.int32), q.shape[0]
-    inside = (ids >= -count) & (ids < count) | (count == 1)  # Flax ignores ids for a single row.
-    return jnp.where(inside[..., None], rows, jnp.nan)

@@ -1,0 +1,34 @@
+"""Small pieces that the gradient rules share."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import jax
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Saved:
+    """Arrays for a backward pass, and Python values that are to stay Python values."""
+
+    arrays: Any
+    static: Any = dataclasses.field(metadata={"static": True})
+
+
+def is_perturbed(primals: Any) -> bool:
+    """Whether any part of an argument of a `symbolic_zeros` forward rule needs a gradient."""
+    leaves = jax.tree.leaves(primals, lambda node: hasattr(node, "perturbed"))
+    return any(leaf.perturbed for leaf in leaves)
+
+
+def straight_through(fn: Callable[[jax.Array], jax.Array], x: jax.Array) -> jax.Array:
+    """`fn(x)`, with the derivative of the identity."""
+    wrapped: Any = jax.custom_jvp(fn)
+    wrapped.defjvps(lambda tangent, result, _: tangent.astype(result.dtype))
+    return wrapped(x)
+
+
+def like(gradient: jax.Array | None, primal: Any) -> Any:
+    """`gradient` in the dtype of `primal`. None stands for zeros."""
+    return None if gradient is None else gradient.astype(primal.dtype)

@@ -1,0 +1,84 @@
+"""dequantize, and its gradients."""
+
+import dataclasses
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
+
+from jaxquant import _inputs, _usage
+from jaxquant._kernels import elementwise as kernels
+from jaxquant._ops import choice
+from jaxquant._ops.autodiff import Saved, is_perturbed, like
+from jaxquant._parts import Parts, effective_scale
+from jaxquant._qtensor import QTensor, parts_of
+from jaxquant._rounding import Gradients, Rounding
+from jaxquant._xla import elementwise as xla
+
+
+def dequantize(
+    q: QTensor, dtype: Any = None, *, implementation: choice.Implementation | None = None
+) -> jax.Array:
+    """The values `scale * (code - offset)`, rounded once to `dtype`, which defaults to `q.dtype`.
+
+    Scales, float offsets and differentiable codes get their gradients.
+
+    >>> jq.dequantize(jq.quantize(jnp.array([0.0, 0.5, 7.0]), "int4")).tolist()
+    [0.0, 0.0, 7.0]
+    """
+    if not isinstance(q, QTensor):
+        raise TypeError(f"dequantize takes a QTensor, got {type(q).__name__}. See jq.quantize.")
+    dtype = jax.dtypes.canonicalize_dtype(
+        _inputs.as_float_dtype(q.dtype if dtype is None else dtype)
+    )
+    _usage.record(q, "dequantize", "dequantized, and not an operand of a product")
+    parts, wanted = parts_of(q), choice.resolve(implementation)
+    obstacle = kernels.why_not(Rounding(parts.layout), parts.shape, dtype, parts, wanted == "auto")
+    return _dequantize(choice.choose(wanted, obstacle)[0] if q.size else "xla", dtype, parts)
+
+
+@jax.jit
+def take_rows(q: QTensor, ids: jax.Array) -> jax.Array:
+    """`jnp.take(dequantize(q), ids, axis=0)`, which gives NaN for an id out of range."""
+    rows = _dequantize("xla", q.dtype, parts_of(q[ids]))
+    ids, count = ids.astype(jnp.int32), q.shape[0]
+    inside = (ids >= -count) & (ids < count) | (count == 1)  # Flax ignores ids for a single row.
+    return jnp.where(inside[..., None], rows, jnp.nan)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _dequantize(path: choice.Implementation, dtype: np.dtype, parts: Parts) -> jax.Array:
+    if parts.tensor_scale is not None:
+        scale = effective_scale(parts.scale, parts.tensor_scale)
+        parts = dataclasses.replace(parts, scale=scale, tensor_scale=None)
+    return _one_level(path, dtype, parts)
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
+def _one_level(path: choice.Implementation, dtype: np.dtype, parts: Parts) -> jax.Array:
+    on_xla, on_kernel = (functools.partial(end.dequantize, dtype=dtype) for end in (xla, kernels))
+    return choice.run(path, on_xla, on_kernel, parts)
+
+
+def _forward(path: choice.Implementation, dtype: np.dtype, primal: Any) -> tuple[jax.Array, Saved]:
+    parts = custom_vjp_primal_tree_values(primal)
+    wanted = Gradients(*map(is_perturbed, (primal.packed, primal.scale, primal.offset)))
+    return _one_level(path, dtype, parts), Saved(parts, wanted)
+
+
+def _backward(path: choice.Implementation, _: np.dtype, saved: Saved, dy: Any) -> tuple[Any]:
+    if isinstance(dy, SymbolicZero):
+        return (None,)
+    parts = saved.arrays
+    on_xla, on_kernel = (
+        functools.partial(end.dequantize_backward, saved.static) for end in (xla, kernels)
+    )
+    gradients = choice.run(path, on_xla, on_kernel, parts, dy)
+    dcode, ds, dz = map(like, gradients, (parts.packed, parts.scale, parts.offset))
+    return (Parts(dcode, ds, dz, None, parts.layout),)
+
+
+_one_level.defvjp(_forward, _backward, symbolic_zeros=True)

@@ -1,0 +1,137 @@
+"""The one way that quantize and fake_quantize take: their parameters, path and gradients."""
+
+import functools
+from typing import Any, NoReturn
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
+
+from jaxquant import _blocks, _calibration, _exact
+from jaxquant._kernels import elementwise as kernels
+from jaxquant._ops import choice
+from jaxquant._ops.autodiff import Saved, is_perturbed, like, straight_through
+from jaxquant._parts import assemble, effective_scale
+from jaxquant._rounding import Gradients, Rounding
+from jaxquant._scheme import QParams
+from jaxquant._xla import elementwise as xla
+
+
+def apply(
+    how: Rounding, x: jax.Array, given: QParams, key: jax.Array | None, implementation: str | None
+) -> Any:
+    """Fake-quantized values or Parts. Whatever `given` lacks is calibrated."""
+    wanted = choice.resolve(implementation)
+    obstacle = kernels.why_not(how, x.shape, x.dtype, x, wanted == "auto")
+    if key is not None:
+        obstacle = "the kernel has no stochastic rounding"
+    path = choice.choose(wanted, obstacle)[0] if x.size else "xla"
+    run = _differentiable if how.fake or how.layout.held else _not_differentiable
+    return run(how, path, x, given, key)
+
+
+def _apply(how: Rounding, path: Any, x: jax.Array, given: QParams, key: jax.Array | None) -> Any:
+    layout, fmt = how.layout, how.format
+    stored = _stored(how, x, given)
+    if stored is None:
+        result, stored = _round(how, path, False, x, None, key)
+    else:
+        step = effective_scale(stored.scale, stored.tensor_scale, stored.scale.dtype)
+        grid = _blocks.grid(x.shape, layout.block(x.ndim))
+        params = jax.tree.map(lambda p: jnp.broadcast_to(p, grid), QParams(step, stored.offset))
+        result, _ = _round(how, path, given.scale is not None, x, params, key)
+    if how.fake:
+        return result
+    scale, offset = stored.scale, stored.offset
+    if layout.held:
+        # The two halves of a scale's gradient nearly cancel, which a narrow dtype would ruin.
+        scale, offset = jax.tree.map(_exact.at_least_float32, (scale, offset))
+    else:
+        scale = scale.astype(layout.scheme.scale_dtype)
+        offset = None if offset is None else offset.astype(fmt.code_dtype)
+    return assemble(layout, result, scale, offset, stored.tensor_scale)
+
+
+def _stored(how: Rounding, x: jax.Array, given: QParams) -> QParams | None:
+    """Parameters as floats that hold their stored values, or None if one pass can find them all."""
+    scheme, fmt = how.layout.scheme, how.format
+    two_level = scheme.scale_dtype == jnp.float8_e4m3fn
+    if given.scale is None and given.offset is None and not two_level:
+        return None
+    tensor_scale, offset = given.tensor_scale, given.offset
+    if tensor_scale is not None:
+        tensor_scale = _rounded_up(tensor_scale, np.dtype(np.float32)).astype(jnp.float32)
+    if given.scale is not None:
+        scale = _rounded_up(given.scale, scheme.scale_dtype)
+        default = None if scheme.symmetric else jnp.zeros((1,) * x.ndim, jnp.float32)
+    else:
+        x, tensor_scale = lax.stop_gradient((x, tensor_scale))
+        found = _calibration.calibrate(x, scheme, tensor_scale)
+        scale, default = _exact.at_least_float32(found.scale), found.offset
+        tensor_scale = found.tensor_scale
+    if offset is None:
+        return QParams(scale, default, tensor_scale)
+    offset = straight_through(
+        lambda z: jnp.clip(jnp.round(_exact.widen(z)), fmt.lo, fmt.hi),
+        offset if jnp.issubdtype(offset.dtype, jnp.floating) else offset.astype(jnp.float32),
+    )
+    return QParams(scale, offset, tensor_scale)
+
+
+def _rounded_up(scale: jax.Array, dtype: np.dtype) -> jax.Array:
+    """A given scale as `dtype` stores it. A traced one that is not positive shows as NaN."""
+
+    def stored(scale: jax.Array) -> jax.Array:
+        scale = _exact.widen(scale)
+        return jnp.where(scale > 0, _exact.round_up(scale, dtype), jnp.nan)
+
+    return straight_through(stored, scale)
+
+
+def _refuse_gradient(*_: Any) -> NoReturn:
+    raise TypeError(
+        "jq.quantize has no gradient, because its codes are integers. To train through rounding, "
+        "use jq.fake_quantize or differentiable=True; to treat the result as a constant, pass "
+        "jax.lax.stop_gradient(x)."
+    )
+
+
+_refusing: Any = jax.custom_jvp(_apply, nondiff_argnums=(0, 1))
+_refusing.defjvp(_refuse_gradient)
+_not_differentiable = jax.jit(_refusing, static_argnums=(0, 1))
+_differentiable = jax.jit(_apply, static_argnums=(0, 1))
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1, 2))
+def _round(how: Rounding, path: Any, clips: bool, x: Any, params: Any, key: Any) -> Any:
+    on_xla, on_kernel = (functools.partial(end.forward, how) for end in (xla, kernels))
+    return choice.run(path, on_xla, on_kernel, x, params, key)
+
+
+def _forward(how: Rounding, path: Any, clips: bool, *primals: Any) -> tuple[Any, Saved]:
+    x, params, key = custom_vjp_primal_tree_values(primals)
+    learned = primals[1] or QParams(None, None)  # type: ignore[arg-type]
+    wanted = Gradients(*map(is_perturbed, (primals[0], learned.scale, learned.offset)))
+    result, found = _round(how, path, clips, x, params, key)
+    passes_through = how.fake and not clips
+    saved = Saved(None if passes_through else (x, params or found, key), wanted)
+    return (result, found), saved
+
+
+def _backward(how: Rounding, path: Any, clips: bool, saved: Saved, cotangents: Any) -> Any:
+    cotangent = cotangents[0]
+    if isinstance(cotangent, SymbolicZero):
+        return None, None, None
+    if saved.arrays is None:
+        return cotangent, None, None
+    wanted, (_, params, _) = saved.static, saved.arrays
+    ends = (functools.partial(end.backward, how, clips, wanted) for end in (xla, kernels))
+    dx, ds, dz = choice.run(path, next(ends), next(ends), *saved.arrays, cotangent)
+    if not (wanted.scale or wanted.offset):
+        return dx, None, None
+    return dx, QParams(like(ds, params.scale), like(dz, params.offset)), None
+
+
+_round.defvjp(_forward, _backward, symbolic_zeros=True)
