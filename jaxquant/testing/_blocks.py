@@ -39,6 +39,16 @@ def reduce_blocks(extreme: np.ufunc, x: np.ndarray, block: Block) -> np.ndarray:
     return np.asarray(extreme(x, 0))
 
 
+def sum_blocks(x: np.ndarray, block: Block) -> np.ndarray:
+    """The sum of each block's own elements."""
+    if x.size == 0:
+        return np.zeros(grid_shape(x.shape, block), x.dtype)
+    for axis, size in enumerate(aligned(block, x.ndim)):
+        if size != 1:
+            x = np.add.reduceat(x, range(0, x.shape[axis], size or x.shape[axis]), axis)
+    return np.asarray(x)
+
+
 def spread(per_block: np.ndarray, shape: Sequence[int], block: Block) -> np.ndarray:
     """Give each element its block's entry. The result broadcasts to `shape`."""
     per_block = np.broadcast_to(per_block, grid_shape(shape, block))

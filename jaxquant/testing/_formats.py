@@ -97,7 +97,8 @@ class Codebook:
         return np.asarray(np.searchsorted(np.array(bounds, quotient.dtype), quotient), np.uint8)
 
     def decode(self, codes: np.ndarray) -> np.ndarray:
-        return self.entries[codes]
+        # The codes of a differentiable tensor are the entries themselves.
+        return codes if codes.dtype.kind == "f" else self.entries[codes]
 
 
 type Format = Integers | Floats | Codebook

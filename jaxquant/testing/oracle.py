@@ -3,7 +3,7 @@
 The oracle shares no arithmetic and no tables with the library, so a mistake in one shows as a
 disagreement with the other. Codes, scales and offsets must match it bit for bit. It covers
 rounding to nearest, with given scales or `"minmax"` and `"full_range"` calibration, and it
-assumes valid input.
+assumes valid input. Gradients come from their closed forms, in float64.
 
 >>> from jaxquant.testing import oracle
 >>> oracle.quantize([0.4, -0.25, 0.1], "int8").codes
@@ -30,16 +30,29 @@ from jaxquant.testing._floats import (
     working_dtype,
 )
 from jaxquant.testing._formats import Integers, format_of
+from jaxquant.testing._gradients import (
+    Gradients,
+    dequantize_slopes,
+    fake_quantize_slopes,
+    is_inside,
+    pull_back,
+    quantize_slopes,
+)
 
 __all__ = [
+    "Gradients",
     "Params",
     "Quantized",
     "calibrate",
     "dequantize",
+    "dequantize_gradients",
     "dot_general",
     "einsum",
+    "fake_quantize",
+    "fake_quantize_gradients",
     "matmul",
     "quantize",
+    "quantize_gradients",
     "values",
 ]
 
@@ -128,6 +141,77 @@ def dequantize(q: Any, dtype: DTypeLike | None = None) -> np.ndarray:
     if product.dtype == np.float64 and dtype != np.float64:
         product = snap(product, dtype, np.rint)
     return np.asarray(product, dtype)
+
+
+@np.errstate(all="ignore")
+def fake_quantize(
+    x: Any,
+    scheme: Scheme | str,
+    *,
+    scale: Any = None,
+    offset: Any = None,
+    tensor_scale: Any = None,
+) -> np.ndarray:
+    """The array that `jaxquant.fake_quantize` must give: the round trip, with NaN kept."""
+    y = dequantize(quantize(x, scheme, scale=scale, offset=offset, tensor_scale=tensor_scale))
+    return np.asarray(np.where(np.isnan(_widen(x)), np.asarray(np.nan, y.dtype), y))
+
+
+@np.errstate(all="ignore")
+def fake_quantize_gradients(
+    dy: Any,
+    x: Any,
+    scheme: Scheme | str,
+    *,
+    scale: Any = None,
+    offset: Any = None,
+    tensor_scale: Any = None,
+    absolute: bool = False,
+) -> Gradients:
+    """The gradients that `jaxquant.fake_quantize` must give for the cotangent `dy`.
+
+    They are evaluated at the stored scale and offset. With `absolute=True` each sum adds up the
+    magnitudes of its terms, and a float32 sum's rounding error is a small share of that.
+
+    >>> fake_quantize_gradients([1, 1, 2], [7, 7.25, 20], "int4", scale=1.0)[:2]
+    (array([1., 1., 0.]), array(13.75))
+    """
+    q = quantize(x, scheme, scale=scale, offset=offset, tensor_scale=tensor_scale)
+    inside, quotient = _position(x, q, calibrated=scale is None)
+    slopes = fake_quantize_slopes(inside, quotient, *_factors(q, quotient.dtype))
+    return pull_back(dy, slopes, q, (scale, offset, tensor_scale), absolute)
+
+
+@np.errstate(all="ignore")
+def quantize_gradients(
+    dcodes: Any,
+    x: Any,
+    scheme: Scheme | str,
+    *,
+    scale: Any = None,
+    offset: Any = None,
+    tensor_scale: Any = None,
+    absolute: bool = False,
+) -> Gradients:
+    """The gradients of `jaxquant.quantize(..., differentiable=True).unpack()`.
+
+    `dcodes` is the cotangent, and the rest is as in `fake_quantize_gradients`.
+    """
+    q = quantize(x, scheme, scale=scale, offset=offset, tensor_scale=tensor_scale)
+    inside, quotient = _position(x, q, calibrated=scale is None)
+    step, _ = _factors(q, quotient.dtype)
+    slopes = quantize_slopes(inside, quotient, step)
+    return pull_back(dcodes, slopes, q, (scale, offset, tensor_scale), absolute)
+
+
+@np.errstate(all="ignore")
+def dequantize_gradients(dy: Any, q: Any, *, absolute: bool = False) -> Gradients:
+    """The gradients of `jaxquant.dequantize` for the codes (as `x`), scales and offsets of `q`.
+
+    `absolute` is as in `fake_quantize_gradients`.
+    """
+    slopes = dequantize_slopes(*_factors(q, np.dtype(np.float64)))
+    return pull_back(dy, slopes, q, (q.scale, q.offset, q.tensor_scale), absolute)
 
 
 @np.errstate(all="ignore")
@@ -231,3 +315,12 @@ def _factors(q: Any, dtype: np.dtype) -> tuple[np.ndarray, np.ndarray]:
     if q.offset is not None:
         level = level - spread(np.asarray(q.offset).astype(dtype), q.shape, q.scheme.block)
     return spread(_step(q.scale, q.tensor_scale, dtype), q.shape, q.scheme.block), level
+
+
+def _position(x: Any, q: Quantized, *, calibrated: bool) -> tuple[np.ndarray, np.ndarray]:
+    """Which elements are inside, and the `x / s` that made the codes of `q`, widened to float64."""
+    x, block = _widen(x), q.scheme.block
+    step = spread(_step(q.scale, q.tensor_scale, x.dtype), x.shape, block)
+    quotient = flush(x / step).astype(np.float64)
+    offset = 0 if q.offset is None else spread(q.offset, x.shape, block)
+    return calibrated | is_inside(format_of(q.scheme), quotient, offset), quotient
