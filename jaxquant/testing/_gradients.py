@@ -37,10 +37,10 @@ def is_inside(fmt: Format, quotient: np.ndarray, offset: Any) -> np.ndarray:
 
 
 def fake_quantize_slopes(inside: Any, quotient: Any, step: Any, level: Any) -> Slopes:
-    """`level` is `code - z`, which is `rne(x / s)` inside and `b - z` outside."""
+    """`level` is `code - z`, which is `rne(x / s)` inside and `b - z` outside. NaN stays NaN."""
     return Slopes(
         x=np.where(inside, 1.0, 0.0),
-        step=np.where(inside, level - quotient, level),
+        step=np.where(inside | np.isnan(quotient), level - quotient, level),
         offset=np.where(inside, 0.0, -step),
     )
 
@@ -69,6 +69,9 @@ def pull_back(
         size(np.asarray(1.0 if factor is None else factor).astype(np.float64))
         for factor in (stored.scale, stored.tensor_scale)
     )
+    if given[0] is None:
+        # Calibration divides by a given tensor scale, which therefore drops out of the step.
+        dstep = np.zeros_like(dstep)
     sums = (dstep * second, doffset, dstep * first)
     return Gradients(np.asarray(dx), *map(_sum_like, sums, given))
 

@@ -178,7 +178,8 @@ def fake_quantize_gradients(
     """
     q = quantize(x, scheme, scale=scale, offset=offset, tensor_scale=tensor_scale)
     inside, quotient = _position(x, q, calibrated=scale is None)
-    slopes = fake_quantize_slopes(inside, quotient, *_factors(q, quotient.dtype))
+    step, level = _factors(q, quotient.dtype)
+    slopes = fake_quantize_slopes(inside, quotient, step, level)
     return pull_back(dy, slopes, q, (scale, offset, tensor_scale), absolute)
 
 

@@ -98,3 +98,8 @@ def test_the_two_halves_chain_to_fake_quantize():
     whole = oracle.fake_quantize_gradients(DY, X, "int4", **GIVEN)
     assert_array_equal(first.x, whole.x)
     assert (first.scale + second.scale, first.offset + second.offset) == whole[1:3]
+
+
+def test_nan_shows_in_the_gradient_of_its_scale():
+    dx, ds, *_ = oracle.fake_quantize_gradients([1, 1], [np.nan, 1], "int4", scale=1.0)
+    assert_array_equal([*dx, ds], [0, 1, np.nan])
