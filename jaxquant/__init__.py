@@ -4,16 +4,20 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from jaxquant._ops.choice import implementation
+from jaxquant._ops.convolution import conv_general_dilated
 from jaxquant._ops.dequantization import dequantize
 from jaxquant._ops.einsum import einsum
 from jaxquant._ops.products import dot_general, matmul
 from jaxquant._ops.quantization import calibrate, fake_quantize, quantize
+from jaxquant._params import convert_params
 from jaxquant._qtensor import QTensor, concatenate
 from jaxquant._recipe import Recipe
 from jaxquant._scheme import QParams, Scheme
 from jaxquant._tracing.explain import explain
+from jaxquant._trees import combine, partition
 
 if TYPE_CHECKING:
+    from jaxquant import linen as linen
     from jaxquant import nnx as nnx
     from jaxquant import testing as testing
 
@@ -23,7 +27,10 @@ __all__ = [
     "Recipe",
     "Scheme",
     "calibrate",
+    "combine",
     "concatenate",
+    "conv_general_dilated",
+    "convert_params",
     "dequantize",
     "dot_general",
     "einsum",
@@ -31,11 +38,12 @@ __all__ = [
     "fake_quantize",
     "implementation",
     "matmul",
+    "partition",
     "quantize",
 ]
 
 # Loaded on first use, so that `import jaxquant` does not import Flax.
-_SUBMODULES = ("nnx", "testing")
+_SUBMODULES = ("linen", "nnx", "testing")
 
 
 def __getattr__(name: str) -> Any:

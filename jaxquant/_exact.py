@@ -30,7 +30,7 @@ def at_least_float32(x: jax.Array) -> jax.Array:
 
 def flush(x: jax.Array) -> jax.Array:
     """`x`, with a zero of the same sign in place of each subnormal."""
-    return jnp.where(jnp.abs(x) < jnp.finfo(x.dtype).tiny, jnp.copysign(0, x).astype(x.dtype), x)
+    return jnp.where(jnp.abs(x) < jnp.finfo(x.dtype).tiny, x * 0, x)
 
 
 def widen(x: jax.Array) -> jax.Array:
@@ -44,7 +44,7 @@ def widen(x: jax.Array) -> jax.Array:
 
 def divide(x: jax.Array, divisor: jax.Array | float) -> jax.Array:
     """`x / divisor` as IEEE 754 rounds it, with zero for a subnormal quotient."""
-    s = jnp.asarray(divisor, x.dtype)
+    s = jnp.full_like(x, divisor) if isinstance(divisor, int | float) else divisor.astype(x.dtype)
     if x.dtype == jnp.float64:
         # Every back end divides float64 exactly, once the divisor is not a visible broadcast.
         return flush(x / jnp.where(x == x, s, 1))
@@ -85,14 +85,20 @@ def round_up(x: jax.Array, dtype: Any) -> jax.Array:
         rounded = lax.bitcast_convert_type((to_bits(x) + dropped) & ~dropped, x.dtype)
     if float(target.tiny) > TINY:
         step = float(target.smallest_subnormal)
-        rounded = jnp.where(x < float(target.tiny), jnp.ceil(x * (1 / step)) * step, rounded)
+        nearest = jnp.round(x * (1 / step)) * step  # Kernels have no ceil.
+        subnormal = jnp.where(nearest < x, nearest + step, nearest)
+        rounded = jnp.where(x < float(target.tiny), subnormal, rounded)
     return jnp.where(x <= min(float(target.max), float(source.max)), rounded, jnp.nan)
 
 
-def narrow(x: jax.Array, dtype: Any, keep: jax.Array | bool = False) -> jax.Array:
+def narrow(x: jax.Array, dtype: Any, keep: jax.Array | None = None) -> jax.Array:
     """`x` rounded once to `dtype`, saturating at its largest value except where `keep` is true."""
     largest = min(float(jnp.finfo(dtype).max), float(jnp.finfo(x.dtype).max))
-    x = jnp.where(keep, x, jnp.clip(x, -largest, largest))
+    x = (
+        jnp.clip(x, -largest, largest)
+        if keep is None
+        else jnp.where(keep, x, jnp.clip(x, -largest, largest))
+    )
     if x.dtype == jnp.float64 and jnp.dtype(dtype).itemsize < 4:
         # XLA goes by way of float32. An odd last bit there keeps the second rounding honest.
         nearest = x.astype(jnp.float32)

@@ -41,9 +41,9 @@ def as_float_array(name: str, value: Any) -> jax.Array:
     return jnp.asarray(array)
 
 
-def as_float_dtype(dtype: Any) -> np.dtype:
+def as_float_dtype(dtype: Any, name: str = "dtype") -> np.dtype:
     if jnp.dtype(dtype).name not in _FLOATS:
-        raise TypeError(f"dtype must be one of {', '.join(_FLOATS)}, got {jnp.dtype(dtype)}.")
+        raise TypeError(f"{name} must be one of {', '.join(_FLOATS)}, got {jnp.dtype(dtype)}.")
     return jnp.dtype(dtype)
 
 

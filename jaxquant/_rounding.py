@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax.typing import ArrayLike
 
 from jaxquant._formats import Format
 from jaxquant._layout import Layout
@@ -38,7 +39,7 @@ def is_inside(ratio: jax.Array, rounded: jax.Array, fmt: Format) -> jax.Array:
 
 
 def fake_terms(
-    dy: jax.Array, ratio: jax.Array, steps: jax.Array, scale: jax.Array, inside: jax.Array
+    dy: jax.Array, ratio: jax.Array, steps: jax.Array, scale: jax.Array, inside: ArrayLike
 ) -> Gradients:
     """For `y = scale * steps`, where `steps` is the clipped and rounded `ratio = x / scale`."""
     return Gradients(
@@ -49,7 +50,7 @@ def fake_terms(
 
 
 def quantize_terms(
-    dcode: jax.Array, per_scale: jax.Array, ratio: jax.Array, inside: jax.Array
+    dcode: jax.Array, per_scale: jax.Array, ratio: jax.Array, inside: ArrayLike
 ) -> Gradients:
     """For `code = ratio + offset`, given `per_scale = dcode / scale`."""
     return Gradients(*(jnp.where(inside, t, 0) for t in (per_scale, -per_scale * ratio, dcode)))

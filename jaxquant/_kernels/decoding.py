@@ -11,23 +11,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
-from jax.extend.mlir import ir
-from jax.extend.mlir.dialects import vector
 
 from jaxquant._formats import Format
+from jaxquant._kernels.registers import WORDS, per_row, split_words
 
 FORMATS = ("int4", "uint4", "int8", "uint8")
-MATRIX = plgpu.Layout.WGMMA
-ROWS = MATRIX.reduce(1)
-# MATRIX, with one 32-bit word wherever that has a pair of 16-bit floats.
-_WORDS = plgpu.Layout.TILED(
-    plgpu.Tiling(((64, 4), (16, 4), (8, 4), (1,))),
-    warp_dims=(-7,),
-    lane_dims=(-3, -2),
-    vector_dim=-1,
-)
 
 
 def as_words(packed: jax.Array, fmt: Format) -> jax.Array:
@@ -46,10 +35,6 @@ def unit(dtype: Any) -> float:
     return float(info.smallest_subnormal) * 2.0 ** (info.maxexp - 1)
 
 
-def per_row(values: jax.Array, shape: tuple[int, ...]) -> jax.Array:
-    return lax.broadcast_in_dim(values, shape, (0,))
-
-
 def decode(
     ref: Any, start: int, size: int, fmt: Format, offset: jax.Array, dtype: Any, interpret: bool
 ) -> jax.Array:
@@ -65,7 +50,7 @@ def decode(
 
     # A swizzled buffer is loaded whole; the compiler drops the loads that are not used.
     per_word = codes_per_word(fmt)
-    words = plgpu.load(ref, layout=_WORDS)[:, start // per_word : (start + size) // per_word]
+    words = plgpu.load(ref, layout=WORDS)[:, start // per_word : (start + size) // per_word]
     if fmt.bits == 8:
         words = words.astype(jnp.uint32)
         return values((words & 0xFF | (words & 0xFF00) << 8) ^ flip * 0x00010001, 0)
@@ -81,22 +66,4 @@ def _as_floats(bits: jax.Array, dtype: Any, exponent: int, interpret: bool) -> j
         fields = lax.bitcast_convert_type(bits, jnp.uint16).reshape(bits.shape[0], -1)
         step = float(jnp.finfo(dtype).smallest_subnormal) * 2.0**exponent
         return (fields.astype(jnp.float32) * step).astype(dtype)
-    return _split_words(bits, dtype) * 2.0**exponent
-
-
-def _split_words(words: jax.Array, dtype: Any) -> jax.Array:
-    """A bitcast of each word to two floats, which takes no instruction but Pallas lacks."""
-    shape = words.shape[0], 2 * words.shape[1]
-
-    @plgpu.inline_mgpu(
-        arg_types=(_WORDS,), return_type=plgpu.ShapeDtypeStruct(shape, dtype, layout=MATRIX)
-    )
-    def split(_: Any, words: Any) -> Any:
-        element = ir.BF16Type.get() if dtype == jnp.bfloat16 else ir.F16Type.get()
-        pairs = mgpu.FragmentedArray.splat(mgpu.c(0, element), shape, mgpu.WGMMA_LAYOUT)
-        indices = np.ndindex(pairs.registers.shape)
-        for index, word in zip(indices, words.registers.flat, strict=True):
-            pairs.registers[index] = vector.bitcast(ir.VectorType.get((2,), element), word)
-        return pairs
-
-    return split(words)
+    return split_words(bits, dtype) * 2.0**exponent

@@ -15,12 +15,14 @@ def current() -> Any:
     return jax.devices(device)[0] if device is None or isinstance(device, str) else device
 
 
-def is_cuda() -> bool:
-    return "." in str(getattr(current(), "compute_capability", ""))
+def generation() -> int | None:
+    """The major compute capability of an NVIDIA GPU."""
+    major, dot, _ = str(getattr(current(), "compute_capability", "")).partition(".")
+    return int(major) if dot else None
 
 
 def is_hopper() -> bool:
-    return is_cuda() and current().compute_capability == "9.0"
+    return generation() == 9
 
 
 def why_not_hopper() -> str:

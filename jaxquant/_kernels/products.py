@@ -38,7 +38,7 @@ def why_not(x: jax.Array | Parts, weight: Parts, axes: Contraction, dtype: np.dt
     # The copy engine needs rows of whole 16 bytes, and 4-bit codes must be interleaved.
     last, multiple = (weight.shape[side.contracted[-1]], 32) if fmt.bits == 4 else (length, 16)
     if last % multiple:
-        return f"the contracted length {last} is not a multiple of {multiple}"
+        return f"the last contracted axis's length {last} is not a multiple of {multiple}"
     if group < length and group % _packing.SPAN:
         return f"groups of {group} are not a multiple of {_packing.SPAN}"
     return None

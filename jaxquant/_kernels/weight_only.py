@@ -21,8 +21,8 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxquant._formats import Format
 from jaxquant._kernels import decoding
-from jaxquant._kernels.decoding import MATRIX, ROWS, per_row
 from jaxquant._kernels.planning import Plan, Problem
+from jaxquant._kernels.registers import MATRIX, ROWS, load, per_row, store_transposed, swizzled
 
 
 @dataclasses.dataclass(frozen=True)
@@ -78,8 +78,9 @@ def multiply(
         parameters = tuple(jnp.pad(p, padding) for p in parameters)
     words = decoding.as_words(packed, kernel.format)
 
-    width = kernel.tiles[0] * plan.rows if kernel.shifted else n + -n % 8
-    outputs = [jax.ShapeDtypeStruct((m, width), kernel.out_dtype)]
+    height, multiple = (m, 8) if kernel.problem.out_bytes == 2 else (x.shape[0], 32)
+    width = kernel.tiles[0] * plan.rows if kernel.shifted else n + -n % multiple
+    outputs = [jax.ShapeDtypeStruct((height, width), kernel.out_dtype)]
     if plan.split > 1:
         shape = math.prod(kernel.tiles), plan.row_warpgroups, 64, plan.tokens
         outputs.append(jax.ShapeDtypeStruct(shape, jnp.float32))
@@ -97,8 +98,8 @@ def multiply(
         interpret=plgpu.InterpretGPUParams(detect_races=True) if kernel.interpret else None,
     )(x, words, parameters)
     if kernel.shifted:
-        return jnp.concatenate([y[:, : width - plan.rows], y[:, -(n % plan.rows) :]], 1)
-    return y[:, :n]
+        return jnp.concatenate([y[:m, : width - plan.rows], y[:m, -(n % plan.rows) :]], 1)
+    return y[:m, :n]
 
 
 def _scratch(
@@ -114,7 +115,6 @@ def _scratch(
             x.dtype,
             transforms=(plgpu.TilingTransform((8, x_width)), plgpu.SwizzleTransform(2 * x_width)),
         ),
-        # Tiling would need n to be a multiple of 8. Swizzled rows alone lie the same way.
         "code_tiles": plgpu.SMEM(
             (
                 plan.stages,
@@ -123,7 +123,7 @@ def _scratch(
                 kernel.panel // decoding.codes_per_word(kernel.format),
             ),
             words.dtype,
-            transforms=(plgpu.SwizzleTransform(kernel.panel * problem.bits // 8),),
+            transforms=swizzled(kernel.panel * problem.bits // 8),
         ),
         "parameter_tiles": [
             plgpu.SMEM((plan.stages, kernel.groups_per_stage, max(plan.rows, 128)), p.dtype)
@@ -134,7 +134,7 @@ def _scratch(
         "y_tiles": plgpu.SMEM(
             (sides, plan.tokens, 64),
             kernel.out_dtype,
-            transforms=(plgpu.SwizzleTransform(128),) if problem.out_bytes == 2 else (),
+            transforms=swizzled(64 * problem.out_bytes),
         ),
         "filled": plgpu.Barrier(num_arrivals=1 + panels + len(staged), num_barriers=plan.stages),
         "emptied": plgpu.Barrier(num_arrivals=sides, num_barriers=plan.stages),
@@ -181,7 +181,7 @@ class _Block:
         def _() -> None:
             if needs_registers:
                 plgpu.set_max_registers(40, action="decrease")
-            pl.loop(0, self.steps)(self.fetch)
+            pl.loop(np.int32(0), np.int32(self.steps))(self.fetch)
 
         @pl.when(self.warpgroup < consumers)
         def _() -> None:
@@ -222,7 +222,7 @@ class _Block:
     def read_group(self, group: Any) -> "_Group":
         rows = pl.ds(self.first_row + 64 * self.side, 64)
         index = (group, rows) if self.kernel.groups_first else (rows, group)
-        loads = (plgpu.load(p.at[index], layout=ROWS, optimized=False) for p in self.parameters)
+        loads = (load(p.at[index], ROWS) for p in self.parameters)
         return _Group.of(self.x.dtype, *loads)
 
     def await_stage(self, step: jax.Array) -> list["_Group"]:
@@ -343,7 +343,7 @@ class _Block:
         @pl.when(self.turn == 0)
         def _() -> None:
             plgpu.barrier_wait(summed)
-            others = (_load(sums.at[i]) for i in range(self.plan.k_warpgroups - 1))
+            others = (load(sums.at[i]) for i in range(self.plan.k_warpgroups - 1))
             then(functools.reduce(jnp.add, others, y))
 
     def add_parts(self, y: jax.Array, then: Callable[[jax.Array], None]) -> None:
@@ -362,19 +362,15 @@ class _Block:
 
         plgpu.barrier_arrive(sent)
         plgpu.barrier_wait(sent)
-        pl.when(self.part == 0)(lambda: then(y + _load(mailbox)))
+        pl.when(self.part == 0)(lambda: then(y + load(mailbox)))
 
     def store(self, y: jax.Array) -> None:
         tile = self.shared["y_tiles"].at[self.side]
-        tile.T[...] = plgpu.layout_cast(y.astype(tile.dtype), plgpu.Layout.WGMMA_TRANSPOSED)
+        store_transposed(tile, y.astype(tile.dtype))
         plgpu.commit_smem()
         columns = pl.ds(self.first_column + 64 * self.side, 64)
         plgpu.copy_smem_to_gmem(tile, self.outputs[0].at[self.tokens, columns])
         plgpu.wait_smem_to_gmem(0, wait_read_only=not self.kernel.interpret)
-
-
-def _load(ref: Any) -> jax.Array:
-    return plgpu.load(ref, layout=MATRIX, optimized=False)
 
 
 @dataclasses.dataclass(frozen=True)

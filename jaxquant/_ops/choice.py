@@ -46,17 +46,22 @@ def lenient() -> Implementation:
     return "xla" if _current.value == "xla" else "auto"
 
 
-def choose(wanted: Implementation, obstacle: str | None) -> tuple[Implementation, str | None]:
+def choose(
+    wanted: Implementation, obstacle: str | None, blackwell: bool = False
+) -> tuple[Implementation, str | None]:
     """The path to run, and if that is "xla", why. "auto" is a kernel wherever CUDA runs it.
 
-    `obstacle` is the reason that the operands have no kernel, if they have none.
+    `obstacle` is the reason that the operands have no kernel, if they have none. `blackwell` says
+    that the kernel also compiles for that generation, where only "pallas" runs it.
     """
     if wanted == "xla":
         return "xla", 'implementation="xla" was asked for'
     if obstacle is None and wanted == "interpret" and jax.__version_info__ < (0, 12):
         obstacle = f"the interpreter needs JAX 0.12, and this is {jax.__version__}"
     # "pallas" without any GPU may be an export for one, so that is refused only when lowering.
-    needs_hopper = wanted == "auto" or (wanted == "pallas" and device.is_cuda())
+    needs_hopper = wanted == "auto" or (
+        wanted == "pallas" and device.generation() not in (None, 10 if blackwell else None)
+    )
     if obstacle is None and needs_hopper and not device.is_hopper():
         obstacle = device.why_not_hopper()
     if obstacle is None:

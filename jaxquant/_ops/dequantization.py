@@ -37,7 +37,9 @@ def dequantize(
     _usage.record(q, "dequantize", "dequantized, and not an operand of a product")
     parts, wanted = parts_of(q), choice.resolve(implementation)
     obstacle = kernels.why_not(Rounding(parts.layout), parts.shape, dtype, parts, wanted == "auto")
-    return _dequantize(choice.choose(wanted, obstacle)[0] if q.size else "xla", dtype, parts)
+    return _dequantize(
+        choice.choose(wanted, obstacle, blackwell=True)[0] if q.size else "xla", dtype, parts
+    )
 
 
 @jax.jit

@@ -93,20 +93,26 @@ def matmul(
 
 
 def any_quantized(implementation: str | None, *operands: Any) -> bool:
-    if any(isinstance(operand, QTensor) for operand in operands):
+    if any(isinstance(unwrapped(operand), QTensor) for operand in operands):
         return True
     if implementation is not None:
         choice.choose(choice.resolve(implementation), "neither operand is a QTensor")
     return False
 
 
+def unwrapped(value: Any) -> Any:
+    """The value of a Flax variable, which JAX's own functions take in its place too."""
+    return value.get_value() if hasattr(type(value), "get_value") else value
+
+
 def as_operand(name: str, value: Any) -> jax.Array | QTensor:
+    value = unwrapped(value)
     return value if isinstance(value, QTensor) else _inputs.as_float_array(name, value)
 
 
 def result_dtype(preferred: Any, *operands: jax.Array | QTensor) -> np.dtype:
     dtype = jnp.result_type(*(x.dtype for x in operands)) if preferred is None else preferred
-    return jax.dtypes.canonicalize_dtype(_inputs.as_float_dtype(dtype))
+    return jax.dtypes.canonicalize_dtype(_inputs.as_float_dtype(dtype, "preferred_element_type"))
 
 
 def placed(y: jax.Array, sharding: Any) -> jax.Array:

@@ -27,7 +27,7 @@ def apply(
     obstacle = kernels.why_not(how, x.shape, x.dtype, x, wanted == "auto")
     if key is not None:
         obstacle = "the kernel has no stochastic rounding"
-    path = choice.choose(wanted, obstacle)[0] if x.size else "xla"
+    path = choice.choose(wanted, obstacle, blackwell=True)[0] if x.size else "xla"
     run = _differentiable if how.fake or how.layout.held else _not_differentiable
     return run(how, path, x, given, key)
 

@@ -43,7 +43,7 @@ def _along_rows(x: jax.Array, rows: Rows) -> jax.Array:
     xs = columns.split(x)
 
     def tile_product(y: jax.Array, start: jax.Array, tile: Rows) -> jax.Array:
-        if x.shape[0] > 1:
+        if x.shape[0] != 1:
             pairs = zip(columns.values(tile), xs, strict=True)
             part = sum(lax.dot_general(w, _matrix(v), _LAST_WITH_LAST) for w, v in pairs)
         else:
@@ -74,6 +74,7 @@ def _across_rows(x: jax.Array, rows: Rows) -> jax.Array:
 def _over_tiles[T](step: Callable[[T, Any, Rows], T], state: T, rows: Rows, tokens: int) -> T:
     count = rows.packed.shape[0]
     # With many tokens the product dominates, and it wants tiles that are not too thin.
+    tokens = tokens if isinstance(tokens, int) else 1  # It is symbolic in an export.
     size = min(count, max(_TILE_ELEMENTS // rows.length, min(tokens, 512), 16))
 
     def take(start: Any, size: int) -> Rows:

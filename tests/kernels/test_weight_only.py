@@ -123,6 +123,12 @@ def test_float16_activations_with_scales_beyond_float16(mode, m, magnitude):
 
 
 @every_mode
+@pytest.mark.parametrize(("m", "n"), [(9, 192), (1, 40), (20, 203)])
+def test_float32_results_of_any_size(mode, m, n):
+    check_matmul(mode, *operands(m, 64, n, group=32), F32)
+
+
+@every_mode
 @pytest.mark.parametrize("block", [(1, 128), (None,), None, (32, 128)])
 def test_weight_stored_as_output_by_input(mode, block):
     x = testing.make_array("normal", (2, 320), dtype=BF16)
