@@ -12,20 +12,25 @@ import jax.numpy as jnp
 
 from jaxquant import _blocks, _formats
 from jaxquant._blocks import Shape
-from jaxquant._scheme import Scheme
+from jaxquant._scheme import Scheme, as_flag
 
 
 @dataclasses.dataclass(frozen=True)
 class Recipe:
-    """How to quantize a weight. The axes follow from the way that the weight is used.
+    """How to quantize a weight and its input. The axes follow from the way that they are used.
 
     Args:
         weights: the format, as `Scheme` takes it.
         group: the number of inputs that share a scale. None is one scale per output channel.
         symmetric: False adds an offset to each group.
+        activations: the format of the layer's input, or None to leave that float. Each call finds
+            a float32 scale for each token, or for each example of a convolution.
+        static: one scale for the whole input instead, from data or from a running range.
+        learn_scale: train the weight's scales and offsets too, in a prepared layer.
         calibration: as in `Scheme`.
         scale_dtype: by default bfloat16 for groups, and else float32.
         block: tiles of (contracted, output) elements that share a scale, in place of `group`.
+            Activations then get a scale for each `block[0]` contracted elements.
 
     >>> jq.Recipe.named("w4a16", group=64)
     Recipe('int4', group=64, symmetric=False)
@@ -35,6 +40,9 @@ class Recipe:
     _: dataclasses.KW_ONLY
     group: int | None = None
     symmetric: bool = True
+    activations: _formats.FormatName | None = None
+    static: bool = False
+    learn_scale: bool = False
     calibration: str = "minmax"
     scale_dtype: Any = None
     block: tuple[int | None, int | None] | None = None
@@ -55,13 +63,21 @@ class Recipe:
                 f"block={block} must be (contracted, output), and replaces group={self.group}. "
                 "Give one of the two."
             )
+        if self.activations is not None:
+            vars(self).update(activations=_formats.canonical_name(self.activations))
+        as_flag("learn_scale", self.learn_scale)
+        if as_flag("static", self.static) and self.activations is None:
+            raise ValueError(
+                "static=True fixes the scale of activations, and this recipe leaves them float. "
+                'Add a format, as in activations="int8".'
+            )
         scheme = self._scheme(None)
         scale_dtype = None if self.scale_dtype is None else scheme.scale_dtype
         vars(self).update(weights=scheme.format, block=block, scale_dtype=scale_dtype)
 
     @classmethod
     def named(cls, name: str, **changes: Any) -> "Recipe":
-        """The recipe "w8a16", "w4a16", "nf4", "mxfp4" or "nvfp4", with any fields changed."""
+        """One of "w8a16", "w4a16", "w8a8", "fp8", "nf4", "mxfp4" or "nvfp4", with changes."""
         if not isinstance(name, str) or name not in _NAMED:
             raise ValueError(
                 f"Unknown recipe {name!r}. Use one of {', '.join(_NAMED)}, or make one from a "
@@ -92,6 +108,8 @@ class Recipe:
 _NAMED: dict[str, dict[str, Any]] = {
     "w8a16": {"weights": "int8"},
     "w4a16": {"weights": "int4", "group": 128, "symmetric": False},
+    "w8a8": {"weights": "int8", "activations": "int8"},
+    "fp8": {"weights": "float8_e4m3fn", "activations": "float8_e4m3fn"},
     "nf4": {"weights": "nf4", "group": 64},
     "mxfp4": {"weights": "float4_e2m1fn", "group": 32, "scale_dtype": "float8_e8m0fnu"},
     "nvfp4": {"weights": "float4_e2m1fn", "group": 16, "scale_dtype": "float8_e4m3fn"},
@@ -104,9 +122,23 @@ def weight_scheme(
     recipe: Recipe, shape: Shape, contracted: Sequence[int], outputs: Sequence[int]
 ) -> Scheme:
     """The scheme for a weight of `shape`. Other axes than those named share no scale."""
-    block: list[int | None] = [1] * len(shape)
     sizes = recipe.block or (recipe.group, 1)
-    for axes, size in zip((contracted, outputs), sizes, strict=True):
+    return recipe._scheme(_block(shape, (contracted, sizes[0]), (outputs, sizes[1])))
+
+
+def activation_scheme(recipe: Recipe, shape: Shape, contracted: Sequence[int]) -> Scheme:
+    """The scheme for an input of `shape`, under a recipe that quantizes activations."""
+    if recipe.static:
+        return Scheme(recipe.activations)
+    return Scheme(recipe.activations, _block(shape, (contracted, recipe.block and recipe.block[0])))
+
+
+def _block(shape: Shape, *runs: tuple[Sequence[int], int | None]) -> _blocks.Block:
+    """A block with at most the given number of elements along each set of axes."""
+    block: list[int | None] = [1] * len(shape)
+    for axes, size in runs:
+        if size is not None and len(axes) > 1 and math.prod(shape[a] for a in axes) < size:
+            size = None
         # A run that spans several axes takes whole ones from the right, as far as it can.
         for axis in reversed(axes):
             if size is None or (size > 1 and axis != axes[0] and size >= shape[axis]):
@@ -115,7 +147,7 @@ def weight_scheme(
             else:
                 block[axis] = size if axis == axes[0] else _dividing(size, shape[axis])
                 break
-    return recipe._scheme(tuple(block))
+    return tuple(block)
 
 
 def _dividing(size: int, length: int) -> int:

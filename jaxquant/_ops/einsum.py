@@ -1,6 +1,7 @@
 """einsum, as a chain of `dot_general`s."""
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -10,7 +11,7 @@ from jax import lax
 
 from jaxquant import _exact
 from jaxquant._ops import choice, products
-from jaxquant._ops.quantization import dequantize
+from jaxquant._ops.dequantization import dequantize
 from jaxquant._qtensor import QTensor
 
 
@@ -65,6 +66,28 @@ def einsum(
     if not isinstance(subscripts, str):
         subscripts, operands = opt_einsum.parser.convert_interleaved_input((subscripts, *operands))
     values = [products.as_operand(f"operand {i}", x) for i, x in enumerate(operands)]
+
+    def multiply(a: Any, b: Any, *options: Any) -> jax.Array:
+        if products.any_quantized(None, a, b):
+            return products.dot_general(a, b, *options, implementation=implementation)
+        common = jnp.result_type(a, b)
+        return lax.dot_general(a.astype(common), b.astype(common), *options[:2])
+
+    return chain(
+        multiply, subscripts, values, optimize, precision, preferred_element_type, out_sharding
+    )
+
+
+def chain(
+    multiply: Callable[..., jax.Array],
+    subscripts: str,
+    values: list[Any],
+    optimize: Any = "auto",
+    precision: lax.PrecisionLike = None,
+    preferred_element_type: Any = None,
+    out_sharding: Any = None,
+) -> jax.Array:
+    """An einsum, with `multiply(a, b, dimension_numbers, precision, dtype)` for each product."""
     dtype = products.result_dtype(preferred_element_type, *values)
     stack, output, path = _parse(subscripts, values, optimize)
 
@@ -73,7 +96,7 @@ def einsum(
         while others:
             other = others.pop(0)
             needed = output + "".join(t.letters for t in stack + others)
-            term = _contract(term, other, needed, precision, dtype, implementation)
+            term = _contract(term, other, needed, precision, dtype, multiply)
         stack.append(term)
     [term] = stack
     if term.quantized or sorted(term.letters) != sorted(output):
@@ -97,7 +120,7 @@ def _parse(subscripts: str, values: list[Any], optimize: Any) -> tuple[list[_Ter
 
 
 def _contract(
-    a: _Term, b: _Term, needed: str, precision: Any, dtype: Any, implementation: Any
+    a: _Term, b: _Term, needed: str, precision: Any, dtype: Any, multiply: Callable[..., jax.Array]
 ) -> _Term:
     for letter in sorted(set(a.letters) & set(b.letters)):
         m, n = (term.value.shape[term.letters.index(letter)] for term in (a, b))
@@ -113,15 +136,8 @@ def _contract(
     a, b = simplified(a, b), simplified(b, a)
     shared = [letter for letter in a.letters if letter in b.letters]
     batch, summed = [c for c in shared if c in needed], [c for c in shared if c not in needed]
-    numbers = [
-        tuple([t.letters.index(c) for c in role] for t in (a, b)) for role in (summed, batch)
-    ]
+    numbers = tuple(
+        tuple(tuple(map(t.letters.index, role)) for t in (a, b)) for role in (summed, batch)
+    )
     free = [letter for letter in a.letters + b.letters if letter not in shared]
-    if a.quantized or b.quantized:
-        y = products.dot_general(
-            a.value, b.value, numbers, precision, dtype, implementation=implementation
-        )
-    else:
-        result = "".join(batch + free)
-        y = jnp.einsum(f"{a.letters},{b.letters}->{result}", a.value, b.value, precision=precision)
-    return _Term("".join(batch + free), y)
+    return _Term("".join(batch + free), multiply(a.value, b.value, numbers, precision, dtype))

@@ -1,6 +1,17 @@
-"""Quantizing Flax NNX models."""
+"""Quantizing Flax NNX models, and training them for it."""
 
-from jaxquant.nnx._models import quantize_model
+from jaxquant.nnx._models import convert, prepare, quantize_model
+from jaxquant.nnx._modules import Conv, Embed, Linear
+from jaxquant.nnx._running import FakeQuantize
 from jaxquant.nnx._variables import Quantized
 
-__all__ = ["Quantized", "quantize_model"]
+__all__ = [
+    "Conv",
+    "Embed",
+    "FakeQuantize",
+    "Linear",
+    "Quantized",
+    "convert",
+    "prepare",
+    "quantize_model",
+]

@@ -1,4 +1,4 @@
-"""What Flax's layers call in place of their defaults, once their weight is quantized."""
+"""What Flax's layers call in place of their defaults, once they are prepared or quantized."""
 
 import dataclasses
 import functools
@@ -10,66 +10,101 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from jaxquant import _usage
-from jaxquant._ops import products, quantization
+from jaxquant import _layer_products, _usage
+from jaxquant._ops import dequantization, products
 from jaxquant._qtensor import QTensor
+from jaxquant._recipe import activation_scheme
+from jaxquant._weights import Learned, Master, Plan
+from jaxquant.nnx._running import RunningRange
 
 
 @dataclasses.dataclass(frozen=True)
 class Product:
-    """A product function that names its weight in errors, and checks that it is one layer's."""
+    """One of `_layer_products`, as a hook that names its weight in errors."""
 
     function: Callable[..., jax.Array]
-    rank: int
+    plan: Plan
     # Left out of comparisons, so that layers that are alike share one trace and can be stacked.
     name: str = dataclasses.field(compare=False)
 
     def __call__(self, *args: Any, **kwargs: Any) -> jax.Array:
-        with _usage.named(self.name):
-            for weight in args:
-                if isinstance(weight, QTensor):
-                    _check_rank(weight, self.rank)
-            return self.function(*args, **kwargs)
+        return _multiply(self, args, kwargs)
 
 
-def _check_rank(weight: QTensor, rank: int) -> None:
-    if len(weight.shape) != rank:
+class StatefulProduct(nnx.Module):
+    """A `Product` with variables. Other layers do without, since each module slows nnx.jit."""
+
+    def __init__(self, product: Product, learned: Learned, inputs: RunningRange | None) -> None:
+        self.product = product
+        self.learned_scale, self.learned_offset = learned
+        self.input_range = inputs
+
+    def __call__(self, *args: Any, **kwargs: Any) -> jax.Array:
+        return _multiply(self, args, kwargs)
+
+
+type Hook = Product | StatefulProduct
+
+
+def contents(hook: Hook) -> tuple[Product, Learned, RunningRange | None]:
+    if isinstance(hook, Product):
+        return hook, Learned(), None
+    variables = hook.learned_scale, hook.learned_offset
+    learned = Learned(*(None if v is None else v.get_value() for v in variables))
+    return hook.product, learned, hook.input_range
+
+
+def _multiply(hook: Hook, args: tuple[Any, ...], kwargs: dict[str, Any]) -> jax.Array:
+    product, learned, running = contents(hook)
+    at = int(isinstance(args[0], str))  # einsum's subscripts stand before its operands.
+    (x, weight), recipe, inputs = args[at : at + 2], product.plan.recipe, None
+    with _usage.named(product.name):
+        weight = _operand(weight, x.dtype, product.plan, learned)
+        if running is not None:
+            scheme = activation_scheme(recipe, x.shape, ())
+            inputs = running.advance(x, scheme, product.name, isinstance(weight, QTensor) or None)
+        return product.function(recipe, inputs, *args[:at], x, weight, *args[at + 2 :], **kwargs)
+
+
+def _operand(weight: Any, dtype: Any, plan: Plan, learned: Learned) -> QTensor | Master:
+    if len(weight.shape) != len(plan.shape):
         raise ValueError(
-            f"this layer's weight should have {rank} axes, and has shape {weight.shape}. If layers "
-            "are stacked, map it with the other parameters: a quantized weight is no nnx.Param, so "
-            "name jq.nnx.Quantized beside that in nnx.StateAxes and nnx.split."
+            f"this layer's weight needs {len(plan.shape)} axes, and has shape {weight.shape}. "
+            "If layers are stacked, map it with the other parameters: a quantized weight is no "
+            "nnx.Param, so name jq.nnx.Quantized beside that in nnx.StateAxes and nnx.split."
         )
+    return weight if isinstance(weight, QTensor) else Master(weight, dtype, plan, learned)
 
 
 @dataclasses.dataclass(frozen=True)
 class PromoteDtype:
-    """A layer's own `promote_dtype`, extended to QTensors."""
+    """A layer's own `promote_dtype`, extended to QTensors, which leaves a float weight uncast."""
 
     original: Callable[..., Any]
 
     def __call__(self, args: Any, /, **kwargs: Any) -> tuple[Any, ...]:
-        stand_ins = tuple(jnp.zeros((), x.dtype) if isinstance(x, QTensor) else x for x in args)
-        promoted = self.original(stand_ins, **kwargs)
-        return tuple(
-            x.astype(new.dtype) if isinstance(x, QTensor) else new
-            for x, new in zip(args, promoted, strict=True)
-        )
+        return _layer_products.promote(functools.partial(self.original, **kwargs), args)
 
 
 class QuantizedEmbed(nnx.Embed):
-    """`nnx.Embed` over a quantized table. It needs a class because Embed has no hooks."""
+    """`nnx.Embed` over a prepared or quantized table. It is a class because Embed has no hooks."""
 
-    product: Product
+    product: Hook
 
     def __call__(self, inputs: jax.Array, out_sharding: Any = None) -> jax.Array:
-        if not jnp.issubdtype(inputs.dtype, jnp.integer):
-            raise ValueError(f"{self.product.name}: ids must be integers, got {inputs.dtype}.")
+        product, learned, _ = contents(self.product)
         [table] = self.promote_dtype((self.embedding[...],), dtype=self.dtype, inexact=False)
-        assert isinstance(table, QTensor)
-        with _usage.named(self.product.name):
-            _check_rank(table, 2)
-            _usage.record(table, "lookup", "only the rows that are asked for are dequantized")
-        return products.placed(quantization.take_rows(table, inputs), out_sharding)
+        with _usage.named(product.name):
+            if not jnp.issubdtype(inputs.dtype, jnp.integer):
+                raise ValueError(f"ids must be integers, got {inputs.dtype}.")
+            weight = _operand(table, self.dtype or table.dtype, product.plan, learned)
+            if isinstance(weight, QTensor):
+                _usage.record(weight, "lookup", "only the rows that are asked for are dequantized")
+                rows = dequantization.take_rows(weight, inputs)
+                return products.placed(rows, out_sharding)
+            mode = "clip" if self.num_embeddings == 1 else "fill"  # As Flax treats ids.
+            rows_at = weight.astype(weight.dtype).at[inputs]
+            return rows_at.get(mode=mode, out_sharding=out_sharding)
 
     def attend(self, query: jax.Array, out_sharding: Any = None) -> jax.Array:
         query, table = self.promote_dtype((query, self.embedding[...]), dtype=self.dtype)

@@ -1,17 +1,23 @@
 """What we know of each of Flax's layers: where its weight is, how it is used, and its hooks."""
 
 import dataclasses
-from typing import Any, cast
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax import lax
 
+from jaxquant import _layer_products
 from jaxquant._blocks import Shape
 from jaxquant._contraction import Side
+from jaxquant._ops.convolution import conv_general_dilated
 from jaxquant._ops.einsum import einsum
 from jaxquant._ops.products import dot_general
+from jaxquant._weights import Learned, Plan, outputs_last
 from jaxquant.nnx import _hooks
+from jaxquant.nnx._running import RunningRange
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,6 +34,8 @@ def role_of(layer: Any) -> Role | None:
         return Role("kernel", (layer.in_features, layer.out_features), Side((), (1,), (0,)))
     if isinstance(layer, nnx.Embed):
         return Role("embedding", (layer.num_embeddings, layer.features), Side((), (0,), (1,)))
+    if isinstance(layer, nnx.Conv):
+        return Role("kernel", tuple(layer.kernel_shape), outputs_last(len(layer.kernel_shape)))
     if isinstance(layer, nnx.LinearGeneral):
         shape = (*layer.batch_axis.values(), *layer.in_features, *layer.out_features)
         axes, batch = tuple(range(len(shape))), len(layer.batch_axis)
@@ -48,21 +56,56 @@ def _einsum_axes(subscripts: str, rank: int) -> Side:
     return Side(batch, tuple(i for i in range(rank) if i not in summed + batch), summed)
 
 
-def install_hooks(layer: Any, name: str, role: Role) -> None:
-    """Make `layer` take a QTensor as its weight."""
+def mask_of(layer: Any) -> Any:
+    return layer.mask if isinstance(layer, nnx.Conv) else None
+
+
+class _Slot(NamedTuple):
+    """The attribute that a layer multiplies with, the plain functions for it, and ours."""
+
+    attribute: str
+    plain: tuple[Any, ...]
+    ours: Callable[..., jax.Array]
+
+
+def _slot(layer: Any) -> _Slot:
+    if isinstance(layer, nnx.Embed):
+        return _Slot("product", (), _layer_products.dot_general)
+    if isinstance(layer, nnx.Einsum):
+        return _Slot("einsum_op", (jnp.einsum, einsum), _layer_products.einsum)
+    if isinstance(layer, nnx.Conv):
+        plain = lax.conv_general_dilated, conv_general_dilated
+        return _Slot("conv_general_dilated", plain, _layer_products.convolution)
+    return _Slot("dot_general", (lax.dot_general, dot_general), _layer_products.dot_general)
+
+
+def hook_of(layer: Any) -> Any:
+    return getattr(layer, _slot(layer).attribute, None)
+
+
+def is_hooked(layer: Any) -> bool:
+    return isinstance(hook_of(layer), _hooks.Product | _hooks.StatefulProduct)
+
+
+def make_ready(layer: Any) -> None:
+    """Make a float layer pass its weight, float or quantized, to a hook as it is."""
+    slot = _slot(layer)
+    if hook_of(layer) not in (None, *slot.plain) or getattr(layer, "dot_general_cls", None):
+        raise ValueError(
+            f"its layer has its own {slot.attribute}, which quantizing would replace. Remove that, "
+            "or keep this weight in float with a rule that maps it to None."
+        )
     layer.promote_dtype = _hooks.PromoteDtype(layer.promote_dtype)
     if isinstance(layer, nnx.Embed):
         object.__setattr__(layer, "__class__", _hooks.embed_class(type(layer)))
-        cast(_hooks.QuantizedEmbed, layer).product = _hooks.Product(dot_general, 2, name)
-        return
-    hook, default, ours = (
-        ("einsum_op", jnp.einsum, einsum)
-        if isinstance(layer, nnx.Einsum)
-        else ("dot_general", lax.dot_general, dot_general)
-    )
-    if getattr(layer, hook) not in (None, default, ours) or getattr(layer, "dot_general_cls", None):
-        raise ValueError(
-            f"its layer has its own {hook}, which quantizing would replace. Remove that, or keep "
-            "this weight in float with a rule that maps it to None."
-        )
-    setattr(layer, hook, _hooks.Product(ours, len(role.shape), name))
+
+
+def set_hook(
+    layer: Any, name: str, plan: Plan, learned: Learned, inputs: RunningRange | None
+) -> None:
+    slot = _slot(layer)
+    product = _hooks.Product(slot.ours, plan, name)
+    if learned.scale is None and inputs is None:
+        setattr(layer, slot.attribute, nnx.static(product))
+    else:
+        setattr(layer, slot.attribute, nnx.data(_hooks.StatefulProduct(product, learned, inputs)))

@@ -1,0 +1,123 @@
+"""The products of a layer under a recipe, for any framework.
+
+The weight is a QTensor in a frozen layer, and a `Master` in a prepared one. `inputs` is the range
+of the activations if their scale is static, and else None.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxquant import _ranges, _usage
+from jaxquant._contraction import Contraction
+from jaxquant._ops import choice, products
+from jaxquant._ops.convolution import conv_general_dilated
+from jaxquant._ops.einsum import chain
+from jaxquant._ops.quantization import fake_quantize, quantize_contracted
+from jaxquant._qtensor import QTensor
+from jaxquant._ranges import Range
+from jaxquant._recipe import Recipe, activation_scheme
+from jaxquant._weights import Master
+
+
+def promote(original: Callable[[Any], Any], args: Any) -> tuple[Any, ...]:
+    """A layer's promotion of (input, weight, bias). A float weight stays uncast, for `Master`."""
+    stand_ins = tuple(jnp.zeros((), x.dtype) if isinstance(x, QTensor) else x for x in args)
+    promoted = list(original(stand_ins))
+    if not any(isinstance(x, QTensor) for x in args):
+        at = min(1, len(args) - 1)  # A lookup has no input.
+        promoted[at] = args[at]
+    return tuple(
+        x.astype(new.dtype) if isinstance(x, QTensor) else new
+        for x, new in zip(args, promoted, strict=True)
+    )
+
+
+def dot_general(
+    recipe: Recipe,
+    inputs: Range | None,
+    x: jax.Array,
+    weight: QTensor | Master | jax.Array,
+    dimension_numbers: Any,
+    precision: lax.PrecisionLike = None,
+    preferred_element_type: Any = None,
+    *,
+    out_sharding: Any = None,
+) -> jax.Array:
+    """Every product of a layer but a convolution. A plain array is a weight that is rounded."""
+
+    def multiply(a: Any, b: Any, **options: Any) -> jax.Array:
+        arguments = dimension_numbers, precision, preferred_element_type
+        return products.dot_general(a, b, *arguments, out_sharding=out_sharding, **options)
+
+    summed = Contraction.of(dimension_numbers, x.shape, weight.shape).left.contracted
+    return _apply(multiply, recipe, inputs, x, weight, summed)
+
+
+def einsum(
+    recipe: Recipe, inputs: Range | None, subscripts: str, x: jax.Array, weight: Any, **options: Any
+) -> jax.Array:
+    return chain(functools.partial(dot_general, recipe, inputs), subscripts, [x, weight], **options)
+
+
+def convolution(
+    recipe: Recipe, inputs: Range | None, x: jax.Array, weight: Any, *args: Any, **kwargs: Any
+) -> jax.Array:
+    """For `x` with its examples first, each of which gets one scale."""
+
+    def multiply(a: Any, b: Any, **options: Any) -> jax.Array:
+        return conv_general_dilated(a, b, *args, **kwargs, **options)
+
+    ungrouped = dataclasses.replace(recipe, block=None)
+    return _apply(multiply, ungrouped, inputs, x, weight, tuple(range(1, x.ndim)))
+
+
+def _apply(
+    multiply: Callable[..., jax.Array],
+    recipe: Recipe,
+    inputs: Range | None,
+    x: jax.Array,
+    weight: Any,
+    summed: tuple[int, ...],
+) -> jax.Array:
+    if isinstance(weight, Master):
+        weight = weight.astype(weight.dtype)
+    if not isinstance(weight, QTensor) and weight.dtype != x.dtype:
+        common = jnp.result_type(x, weight)  # An einsum widens an operand that it sums alone.
+        x, weight = x.astype(common), weight.astype(common)
+    if recipe.activations is None:
+        return multiply(x, weight)
+    scheme = activation_scheme(recipe, x.shape, summed)
+    given = {} if inputs is None else vars(_ranges.parameters(inputs, scheme))
+
+    def rounded() -> jax.Array:
+        return fake_quantize(x, scheme, implementation=choice.lenient(), **given)
+
+    if not isinstance(weight, QTensor):
+        return multiply(rounded(), weight)
+    q = quantize_contracted(lax.stop_gradient(x), scheme, summed, **given)
+    if _usage.is_recording():
+        q = dataclasses.replace(q, _label=f"input of {_usage.name_of(weight)}")
+    # A scale that is calibrated on x clips nothing, so the gradient passes without a saved x.
+    return _with_gradient(multiply, multiply(q, weight), rounded() if given else x, weight)
+
+
+def _with_gradient(
+    multiply: Callable[..., jax.Array], y: jax.Array, x: jax.Array, weight: QTensor
+) -> jax.Array:
+    """`y`, which passes to `x` the gradient that `multiply(x, weight)` would."""
+    like = jax.typeof(x)
+
+    def backward(weight: QTensor, dy: jax.Array) -> tuple[jax.Array, jax.Array, None]:
+        # The product is linear, so any point will do, and its value is never computed under jit.
+        _, pull = jax.vjp(lambda a: multiply(a, weight, implementation="xla"), jnp.zeros_like(like))
+        return dy, pull(dy)[0], None
+
+    identity: Any = jax.custom_vjp(lambda y, x, weight: y)
+    identity.defvjp(lambda y, x, weight: (y, weight), backward)
+    return identity(y, x, weight)

@@ -1,0 +1,90 @@
+"""What Linen layers keep in their "quant" collection, and converting variables by it."""
+
+import dataclasses
+import json
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxquant import _inputs, _ranges, _usage, _weights
+from jaxquant._ranges import Range
+from jaxquant._recipe import Recipe
+from jaxquant._weights import Learned, Plan
+
+COLLECTION = "quant"
+LEARNED = Learned("learned_scale", "learned_offset")
+
+
+def encode(plan: Plan) -> jax.Array:
+    """A plan as JSON in an array of bytes, which every transform and checkpoint format carries."""
+    fields = {"rank": len(plan.shape), **dataclasses.asdict(plan.recipe)}
+    text = json.dumps(fields, default=lambda v: v.name if isinstance(v, np.dtype) else v.item())
+    return jnp.asarray(np.frombuffer(text.encode(), np.uint8))
+
+
+def _decode(array: Any, kernel: Any) -> Plan:
+    if isinstance(array, jax.ShapeDtypeStruct) or not _inputs.is_concrete(array):
+        raise ValueError("its recipe cannot be read. Call convert_params on arrays, outside jit.")
+    first = np.asarray(array).reshape(-1, array.shape[-1])[0]  # nn.scan stacks copies of it.
+    fields = json.loads(first.astype(np.uint8).tobytes())
+    rank = fields.pop("rank")
+    return Plan(Recipe(**fields), tuple(kernel.shape[-rank:]), _weights.outputs_last(rank))
+
+
+def convert_params(variables: Mapping[str, Any]) -> dict[str, Any]:
+    """The variables of a model of `jq.linen` layers, with real codes in place of their kernels.
+
+    The same module's `apply` takes the result. Its running ranges no longer move.
+
+    >>> layer = jq.linen.Dense(8, recipe="w4a16")
+    >>> variables = layer.init(jax.random.key(0), jnp.ones((1, 128)))
+    >>> small = jq.convert_params(variables)
+    >>> small["params"]["kernel"].nbytes, layer.apply(small, jnp.ones((1, 128))).shape
+    (536, (1, 8))
+    """
+    if not isinstance(variables, Mapping):
+        raise TypeError(
+            f"convert_params takes a dict of variables, got {type(variables).__name__}."
+        )
+    result = _copy(variables)
+    if not _convert(result.get("params", {}), result.get(COLLECTION, {}), ()):
+        raise ValueError(
+            'These variables have no prepared layer in a "quant" collection. Pass all of them, not '
+            '"params" alone. For a float checkpoint, add the collection that '
+            'model.apply(variables, x, mutable="quant") returns.'
+        )
+    if not result[COLLECTION]:
+        del result[COLLECTION]
+    return result
+
+
+def _copy(tree: Any) -> Any:
+    return {key: _copy(child) for key, child in tree.items()} if isinstance(tree, Mapping) else tree
+
+
+def _convert(params: dict[str, Any], quant: dict[str, Any], path: tuple[str, ...]) -> int:
+    """Convert one module and those inside it, in place, and count what changed."""
+    count = 0
+    for name, child in list(quant.items()):
+        if isinstance(child, dict):
+            count += _convert(params.get(name, {}), child, (*path, name))
+            if not child:
+                del quant[name]
+    own = {name for name, child in quant.items() if not isinstance(child, dict)}
+    if "seen" in own:
+        with _usage.named("/".join(path) or "the model"):
+            _ranges.final(Range(quant["low"], quant["high"], quant.pop("seen")))
+    if "recipe" in own:
+        with _usage.named("/".join((*path, "kernel"))):
+            if "kernel" not in params:
+                raise ValueError('"quant" has its recipe, and "params" lacks it. Pass both whole.')
+            kernel = params["kernel"]
+            kernel = kernel.unbox() if hasattr(kernel, "unbox") else kernel  # nn.Partitioned
+            plan = _decode(quant.pop("recipe"), kernel)
+            learned = Learned(*(params.pop(name, None) for name in LEARNED))
+            mask = quant.pop("mask", None)
+            params["kernel"] = _weights.quantize_weight(kernel, plan, learned, mask)
+    return count + len(own & {"seen", "recipe"})

@@ -1,0 +1,204 @@
+"""Flax Linen layers that train through quantization. `jq.convert_params` gives them real codes."""
+
+import dataclasses
+import functools
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import jax
+from flax import linen as nn
+
+from jaxquant import _inputs, _layer_products, _params, _ranges, _recipe, _usage, _weights
+from jaxquant._formats import FormatName
+from jaxquant._params import COLLECTION
+from jaxquant._qtensor import QTensor
+from jaxquant._ranges import Range
+from jaxquant._recipe import Recipe, Rules
+from jaxquant._scheme import Scheme, as_scheme
+from jaxquant._weights import Learned, Master, Plan
+
+__all__ = ["Conv", "Dense", "FakeQuantize"]
+
+
+class Dense(nn.Dense):
+    """`nn.Dense`, whose kernel is quantized on each use until `jq.convert_params` gives it codes.
+
+    Attributes:
+        recipe: a `Recipe` or its name. With None this is the float layer.
+        use_running_average: as in `FakeQuantize`, for a recipe with `static=True`.
+
+    >>> layer, x = jq.linen.Dense(8, recipe="w8a8"), jnp.ones((2, 64))
+    >>> layer.apply(layer.init(jax.random.key(0), x), x).shape
+    (2, 8)
+    """
+
+    recipe: Rules | None = None
+    use_running_average: bool | None = None
+
+    @nn.compact
+    def __call__(self, inputs: jax.Array) -> jax.Array:
+        return _call(self, _Dense, "dot_general", _layer_products.dot_general, inputs)
+
+
+class Conv(nn.Conv):
+    """`nn.Conv`, with the further attributes and the behaviour of `jq.linen.Dense`.
+
+    >>> layer, x = jq.linen.Conv(8, (3, 3), recipe=jq.Recipe("int4")), jnp.ones((1, 5, 5, 3))
+    >>> layer.apply(layer.init(jax.random.key(0), x), x).shape
+    (1, 5, 5, 8)
+    """
+
+    recipe: Rules | None = None
+    use_running_average: bool | None = None
+
+    @nn.compact
+    def __call__(self, inputs: jax.Array) -> jax.Array:
+        return _call(self, _Conv, "conv_general_dilated", _layer_products.convolution, inputs)
+
+
+class FakeQuantize(nn.Module):
+    """Fake-quantizes activations by a running range, which is kept in the "quant" collection.
+
+    `init` leaves the range empty, and using it so raises. The first finite batch sets it.
+
+    Attributes:
+        scheme: as in `jq.nnx.FakeQuantize`.
+        momentum: the share of the range that a batch leaves as it was.
+        use_running_average: True uses the range as it is, and False updates it. None updates it if
+            "quant" is mutable. The call can override this.
+
+    >>> layer, x = jq.linen.FakeQuantize("int4"), jnp.array([-7.0, 3.0])
+    >>> _, variables = layer.apply({}, x, mutable="quant")
+    >>> layer.apply(variables, jnp.array([1.4, 20.0])).tolist()
+    [1.0, 7.0]
+    """
+
+    scheme: Scheme | FormatName
+    momentum: float = _ranges.MOMENTUM
+    use_running_average: bool | None = None
+
+    @nn.compact
+    def __call__(self, x: jax.Array, use_running_average: bool | None = None) -> jax.Array:
+        fixed = self.use_running_average if use_running_average is None else use_running_average
+        name = "/".join(self.path) or "FakeQuantize"
+        with _usage.named(name):
+            x, scheme = _inputs.as_float_array("x", x), as_scheme(self.scheme)
+            running = _advance(self, x, scheme, _ranges.check_momentum(self.momentum), fixed, name)
+            return _ranges.fake_quantize_by(running, x, scheme)
+
+
+class _TakesCodes:
+    """Linen checks a parameter's leaves against its initializer's shape, which codes lack."""
+
+    def param(self: Any, name: str, *args: Any, **kwargs: Any) -> Any:
+        stored = self.get_variable("params", name)
+        if isinstance(stored, QTensor):
+            return stored
+        return nn.Module.param(self, name, *args, **kwargs)
+
+
+class _Dense(_TakesCodes, nn.Dense):
+    pass
+
+
+class _Conv(_TakesCodes, nn.Conv):
+    pass
+
+
+def _call(
+    layer: Dense | Conv, flax_layer: Any, hook: str, product: Callable[..., jax.Array], x: jax.Array
+) -> jax.Array:
+    """Run Flax's own layer on the variables of `layer`, with hooks that can reach those."""
+    name = "/".join((*layer.path, "kernel"))
+    fields = {f.name: getattr(layer, f.name) for f in dataclasses.fields(flax_layer)}
+    fields.update(parent=layer.scope, name=None)
+    with _usage.named(name):
+        rule = None if layer.recipe is None else _recipe.match(layer.recipe, ["kernel"])["kernel"]
+        if rule is not None and rule.recipe is not None:
+            if fields[hook] is not None or fields[f"{hook}_cls"] is not None:
+                raise ValueError(f"recipe= would replace this layer's own {hook}. Remove either.")
+            fields[hook] = functools.partial(_multiply, layer, product, rule.recipe, name)
+            fields["promote_dtype"] = functools.partial(_promote, layer.promote_dtype)
+        if isinstance(layer.get_variable("params", "kernel"), QTensor):
+            if rule is None or rule.recipe is None:
+                raise ValueError("it is quantized, so its layer needs the recipe= that it had.")
+            if "mask" in fields:
+                fields["mask"] = None  # It is in the codes.
+    return flax_layer(**fields)(x)
+
+
+def _promote(original: Callable[..., Any], *args: Any, **kwargs: Any) -> tuple[Any, ...]:
+    return _layer_products.promote(lambda values: original(*values, **kwargs), args)
+
+
+def _multiply(
+    layer: Dense | Conv,
+    product: Callable[..., jax.Array],
+    recipe: Recipe,
+    name: str,
+    x: jax.Array,
+    kernel: Any,
+    *args: Any,
+    **kwargs: Any,
+) -> jax.Array:
+    with _usage.named(name):
+        inputs, converted = None, isinstance(kernel, QTensor)
+        if recipe.static:
+            scheme = _recipe.activation_scheme(recipe, x.shape, ())
+            fixed = converted or layer.use_running_average
+            inputs = _advance(layer, x, scheme, _ranges.MOMENTUM, fixed, name)
+        if not converted:
+            plan = Plan(recipe, kernel.shape, _weights.outputs_last(kernel.ndim))
+            _record(layer, plan, name)
+            kernel = Master(kernel, x.dtype, plan, _learned(layer, plan))
+        return product(recipe, inputs, x, kernel, *args, **kwargs)
+
+
+def _record(layer: Dense | Conv, plan: Plan, name: str) -> None:
+    """Keep what `convert_params` needs, since that sees no module."""
+    if layer.is_mutable_collection(COLLECTION):
+        layer.put_variable(COLLECTION, "recipe", _params.encode(plan))
+        if (mask := getattr(layer, "mask", None)) is not None:
+            layer.put_variable(COLLECTION, "mask", mask)
+    elif layer.is_initializing():
+        warnings.warn(
+            f'{name} cannot write the "quant" collection, so jq.convert_params leaves it float. '
+            'Name "quant" beside "params" in mutable=, and in the axes of nn.scan and nn.vmap.',
+            stacklevel=2,
+        )
+
+
+def _learned(layer: nn.Module, plan: Plan) -> Learned:
+    """A float checkpoint lacks these, and then the scales are the calibrated ones."""
+    values = []
+    for name, initial in zip(_params.LEARNED, plan.initial(), strict=True):
+        wanted = initial is not None
+        if (
+            wanted
+            and layer.is_mutable_collection("params")
+            and not layer.has_variable("params", name)
+        ):
+            layer.put_variable("params", name, initial)
+        values.append(layer.get_variable("params", name) if wanted else None)
+    return Learned(*values)
+
+
+def _advance(
+    layer: nn.Module, x: jax.Array, scheme: Scheme, momentum: float, fixed: bool | None, name: str
+) -> Range:
+    mutable = layer.is_mutable_collection(COLLECTION)
+    fixed = not mutable if fixed is None else fixed
+    initializing = layer.is_initializing()
+    if layer.has_variable(COLLECTION, "low"):
+        old = Range(*(layer.get_variable(COLLECTION, field) for field in Range._fields))
+    elif fixed and not initializing:
+        raise ValueError(_ranges.UNSEEN)
+    else:
+        old = _ranges.empty(_ranges.shape_for(scheme, x.shape[-1] if x.ndim else 1))
+    # The input of `init` is a placeholder. It gives that call its scale, and is then forgotten.
+    new = _ranges.advance(old, x, scheme, None if fixed and not initializing else momentum, name)
+    if old.seen is not None and (mutable if initializing else not fixed):
+        for field, value in (old if initializing else new)._asdict().items():
+            layer.put_variable(COLLECTION, field, value)
+    return new
