@@ -1,0 +1,234 @@
+"""Fine-tunes a 4-bit Llama on a text with QLoRA: frozen codes under Flax's own LoRA adapters.
+
+python examples/qlora_llama.py
+python examples/qlora_llama.py --model path/to/checkpoint --recipe w4a16 --text book.txt
+"""
+
+import argparse
+import hashlib
+import math
+import sys
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from evaluation_text import TextError, default_text, read_text
+from flax import nnx
+from llama import Llama
+from llama_checkpoint import load_config, load_model
+from llama_files import CheckpointError
+from llama_metrics import true_bytes
+from llama_tokenizer import Tokenizer
+from quantize_llama import DEFAULT_MODEL, at_least, progress, recipe_name
+
+import jaxquant as jq
+
+HELD_OUT_WINDOWS = 4
+LEARNING_RATE = 5e-4
+
+
+class Losses(NamedTuple):
+    """In nats per token, on windows that training reads and on windows that it never does."""
+
+    training: float
+    held_out: float
+
+
+class Residuals(NamedTuple):
+    """What the forward pass keeps for the backward pass."""
+
+    nbytes: int
+    float_weight_bytes: int
+
+
+class Result(NamedTuple):
+    before: Losses
+    after: Losses
+    codes_unchanged: bool
+    residuals: Residuals
+
+
+def add_adapters(model: Llama, rank: int, rngs: nnx.Rngs) -> None:
+    """Wraps each Linear of the stacked decoder layers in an `nnx.LoRA`."""
+
+    def adapter(base: nnx.Linear, key: jax.Array) -> nnx.LoRA:
+        sizes = (base.in_features, rank, base.out_features)
+        return nnx.LoRA(*sizes, base_module=base, dtype=model.dtype, rngs=nnx.Rngs(key))
+
+    for _, module in list(nnx.iter_modules(model.layers)):
+        for name, child in list(nnx.iter_children(module)):
+            if isinstance(child, nnx.Linear):
+                keys = jax.random.split(rngs.params(), model.config.num_hidden_layers)
+                setattr(module, str(name), nnx.vmap(adapter)(child, keys))
+
+
+@nnx.jit
+def loss(model: Llama, windows: jax.Array) -> jax.Array:
+    logits = model(windows[:, :-1]).astype(jnp.float32)
+    return optax.softmax_cross_entropy_with_integer_labels(logits, windows[:, 1:]).mean()
+
+
+@nnx.jit
+def step(model: Llama, optimizer: nnx.Optimizer[Llama], windows: jax.Array) -> jax.Array:
+    adapters = nnx.DiffState(0, nnx.LoRAParam)
+    value, gradients = nnx.value_and_grad(loss, argnums=adapters)(model, windows)
+    optimizer.update(model, gradients)
+    return value
+
+
+def quantized_weights(model: Llama) -> list[jq.QTensor]:
+    variables = nnx.to_flat_state(nnx.state(model, jq.nnx.Quantized))
+    return [variable.get_value() for _, variable in variables]
+
+
+def fingerprint(model: Llama) -> bytes:
+    """A hash of every code, scale and offset."""
+    digest = hashlib.sha256()
+    for leaf in jax.tree.leaves(quantized_weights(model)):
+        digest.update(np.asarray(leaf).tobytes())
+    return digest.digest()
+
+
+def residuals(model: Llama, windows: jax.Array, shapes: Sequence[tuple[int, ...]]) -> Residuals:
+    """Measures the arrays that `jax.vjp` keeps, and any float copies of weights of `shapes`.
+
+    A copy is known by its size, so it counts however it is transposed, reshaped or stacked.
+    """
+    graph, adapters, frozen = nnx.split(model, nnx.LoRAParam, ...)
+
+    def backward_pass(adapters: Any, frozen: Any, windows: jax.Array) -> Any:
+        return jax.vjp(lambda a: loss(nnx.merge(graph, a, frozen, copy=True), windows), adapters)[1]
+
+    # The function that vjp returns is a pytree, whose leaves are all that it keeps.
+    kept = jax.tree.leaves(jax.eval_shape(backward_pass, adapters, frozen, windows))
+    # An activation may have a weight's size by chance, but it grows with the batch.
+    doubled = jax.eval_shape(backward_pass, adapters, frozen, jnp.tile(windows, (2, 1)))
+    fixed = {array.shape for array in jax.tree.leaves(doubled)}
+    sizes = {math.prod(part) for shape in shapes for part in (shape, shape[-2:])}
+    copies = [
+        array
+        for array in kept
+        if jnp.issubdtype(array.dtype, jnp.floating)
+        and array.size in sizes
+        and array.shape in fixed
+    ]
+    return Residuals(_nbytes(kept), _nbytes(copies))
+
+
+def _nbytes(arrays: Sequence[jax.ShapeDtypeStruct]) -> int:
+    return sum(array.size * array.dtype.itemsize for array in arrays)
+
+
+def cut(tokenizer: Tokenizer, text: str, length: int, name: str) -> tuple[np.ndarray, np.ndarray]:
+    """Shuffled windows of `length` tokens that do not overlap: to train on, and to hold out."""
+    tokens = tokenizer.encode(text)
+    count = len(tokens) // length
+    if count < 2 * HELD_OUT_WINDOWS:
+        raise TextError(
+            f"{name} is too short: it has {len(tokens)} of the {2 * HELD_OUT_WINDOWS * length} "
+            "tokens needed. Give a longer text, or a smaller --length."
+        )
+    rows = [tokenizer.start + tokens[i * length : (i + 1) * length] for i in range(count)]
+    # A text may repeat itself, and a held-out window must not turn up in training.
+    windows = np.random.default_rng(0).permutation(np.unique(np.array(rows, np.int32), axis=0))
+    if len(windows) <= HELD_OUT_WINDOWS:
+        raise TextError(f"{name} repeats itself, so none of it can be held out. Give another text.")
+    return windows[HELD_OUT_WINDOWS:], windows[:HELD_OUT_WINDOWS]
+
+
+def fine_tune(args: argparse.Namespace) -> Result:
+    """Quantizes the model, trains adapters on it, and measures what changed."""
+    # Whatever can be refused is read before the weights, which are slow to download.
+    text = default_text() if args.text is None else read_text(args.text)
+    limit = load_config(args.model).max_position_embeddings
+    if args.length > limit:
+        raise TextError(f"--length is {args.length}, and the model takes {limit} tokens at most.")
+    text_name = args.text or "Python's pydoc_data.topics"
+    training, held_out = cut(Tokenizer(args.model), text, args.length, text_name)
+
+    # The GPU kernels take 16-bit activations, while a CPU is fastest in float32.
+    dtype = "float32" if jax.default_backend() == "cpu" else "bfloat16"
+    progress(f"Loading {args.model} and quantizing it to {args.recipe}")
+    model = jq.nnx.quantize_model(load_model(args.model, dtype=dtype, scan=True), args.recipe)
+    frozen_bytes = true_bytes(model)
+    add_adapters(model, args.rank, nnx.Rngs(0))
+    print(f"{args.model}: {frozen_bytes:,} bytes in {args.recipe}")
+    print(f"Adapters of rank {args.rank}: {true_bytes(model) - frozen_bytes:,} bytes")
+    print(f"Text: {text_name}, in windows of {args.length} tokens\n", flush=True)
+
+    def measure() -> Losses:
+        progress("Scoring")
+        seen = training[: min(args.steps, HELD_OUT_WINDOWS)]
+        return Losses(
+            *(float(np.mean([loss(model, w[None]) for w in part])) for part in (seen, held_out))
+        )
+
+    before, codes = measure(), fingerprint(model)
+    optimizer = nnx.Optimizer(model, optax.adam(LEARNING_RATE), wrt=nnx.LoRAParam)
+    for index in range(args.steps):
+        value = step(model, optimizer, training[index % len(training)][None])
+        progress(f"Step {index + 1} of {args.steps} had a loss of {value:.3f}")
+
+    shapes = [q.shape for q in quantized_weights(model)]
+    kept = residuals(model, jnp.asarray(training[:1]), shapes)
+    return Result(before, measure(), fingerprint(model) == codes, kept)
+
+
+def report(result: Result) -> str:
+    before, after, codes_unchanged, kept = result
+    return (
+        f"Training loss: {before.training:.3f} -> {after.training:.3f}\n"
+        f"Held-out loss: {before.held_out:.3f} -> {after.held_out:.3f}\n"
+        f"Codes, scales and offsets: {'unchanged' if codes_unchanged else 'CHANGED'}\n"
+        f"Kept for the backward pass: {kept.nbytes:,} bytes, of which "
+        f"{kept.float_weight_bytes:,} are float copies of weights"
+    )
+
+
+def parse_arguments(argv: Sequence[str] | None = None) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument(
+        "--model",
+        default=DEFAULT_MODEL,
+        metavar="NAME_OR_FOLDER",
+        help="a Llama checkpoint, by hub name or folder (default: %(default)s)",
+    )
+    parser.add_argument(
+        "--recipe",
+        type=recipe_name,
+        default="nf4",
+        metavar="NAME",
+        help="a named recipe for the frozen weights (default: %(default)s)",
+    )
+    parser.add_argument(
+        "--text", metavar="FILE", help="the text to learn (default: Python's pydoc_data.topics)"
+    )
+    for name, minimum, default, meaning in [
+        ("--rank", 1, 8, "the rank of the adapters"),
+        ("--steps", 1, 24, "training steps, of one window each"),
+        ("--length", 2, 128, "tokens in a window"),
+    ]:
+        parser.add_argument(
+            name,
+            type=at_least(minimum),
+            default=default,
+            metavar="N",
+            help=f"{meaning} (default: %(default)s)",
+        )
+    return parser.parse_args(argv)
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    try:
+        print(report(fine_tune(parse_arguments(argv))))
+    except (CheckpointError, TextError) as error:
+        sys.exit(f"error: {error}")
+
+
+if __name__ == "__main__":
+    main()
