@@ -71,7 +71,7 @@ def convolution(
     """For `x` with its examples first, each of which gets one scale."""
 
     def multiply(a: Any, b: Any, **options: Any) -> jax.Array:
-        return conv_general_dilated(a, b, *args, **kwargs, **options)
+        return conv_general_dilated(a, b, *args, **(kwargs | options))
 
     ungrouped = dataclasses.replace(recipe, block=None)
     return _apply(multiply, ungrouped, inputs, x, weight, tuple(range(1, x.ndim)))

@@ -111,7 +111,7 @@ def _parameters(weight: jax.Array, learned: Learned, scheme: Scheme) -> dict[str
     # A scale that is rounded up to a power of two would double at the first step upwards.
     coarse = scheme.scale_dtype == jnp.float8_e8m0fnu and scheme.symmetric
     found = calibrate(
-        weight, dataclasses.replace(scheme, scale_dtype="float32") if coarse else scheme
+        weight, dataclasses.replace(scheme, scale_dtype=np.dtype("float32")) if coarse else scheme
     )
     working = _exact.working_dtype(found.scale.dtype)
     scale = _corrected(found.scale.astype(working), _GAIN * learned.scale.astype(working))

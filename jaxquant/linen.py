@@ -171,7 +171,7 @@ def _record(layer: Dense | Conv, plan: Plan, name: str) -> None:
 
 def _learned(layer: nn.Module, plan: Plan) -> Learned:
     """A float checkpoint lacks these, and then the scales are the calibrated ones."""
-    values = []
+    values: list[Any] = []
     for name, initial in zip(_params.LEARNED, plan.initial(), strict=True):
         wanted = initial is not None
         if (

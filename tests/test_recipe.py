@@ -35,6 +35,11 @@ def test_groups_over_several_axes_are_never_larger_than_asked(head, group, block
     assert weight_scheme(recipe, (9, head, 32), (0, 1), (2,)).block == block
 
 
+def test_a_group_that_exceeds_a_convolutions_inputs_takes_them_all():
+    scheme = weight_scheme(jq.Recipe.named("w4a16"), (3, 3, 3, 8), (0, 1, 2), (3,))
+    assert scheme.block == (None, None, None, 1)
+
+
 def test_tiles_follow_the_weights_axes():
     assert weight_scheme(jq.Recipe("int8", block=(128, 64)), (9, 9), (1,), (0,)).block == (64, 128)
 
@@ -54,6 +59,8 @@ def test_a_recipe_can_be_varied_compared_and_printed():
         (lambda: jq.Recipe("int4", group=0), "positive"),
         (lambda: jq.Recipe("int4", group=32.0), "positive integer"),
         (lambda: jq.Recipe("int4", group=32, block=(8, 8)), "one of the two"),
+        (lambda: jq.Recipe("int8", activations="int9"), "int9.*int8"),
+        (lambda: jq.Recipe("int8", static=True), "activations="),
         (lambda: jq.Recipe("nf4", symmetric=False), "no offset"),
     ],
 )

@@ -30,7 +30,9 @@ class _Log:
         with self.lock:
             self.reached = True
             if seen:
-                self.ends[:, int(index)] = np.maximum(self.ends[:, int(index)], (-low, high, 1))
+                self.ends[:, int(index)] = np.maximum(
+                    self.ends[:, int(index)], np.stack([-low, high, seen])
+                )
 
     def result(self) -> Range:
         low, high, seen = self.ends.reshape(3, *self.stack)
