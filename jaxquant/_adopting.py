@@ -31,7 +31,7 @@ def adopt(
     if scale.dtype.name not in SCALE_DTYPES:
         scale = scale.astype(np.float32)
     if offset is not None:
-        offset = _compact(_finite("offset", _inputs.as_offset(offset, grid, fmt)), fmt)
+        offset = _compact(offset, _finite("offset", _inputs.as_offset(offset, grid, fmt)), fmt)
     elif not scheme.symmetric:
         offset = np.zeros(grid, fmt.code_dtype)
     if tensor_scale is not None:
@@ -55,11 +55,11 @@ def _finite(name: str, array: Any) -> Any:
     return array
 
 
-def _compact(offset: Any, fmt: Format) -> Any:
-    """Integer offsets in the dtype of the codes where they are known to fit; floats unchanged."""
-    if not _inputs.is_concrete(offset) or jnp.issubdtype(offset.dtype, jnp.floating):
+def _compact(given: Any, offset: Any, fmt: Format) -> Any:
+    """Offsets in the dtype of the codes, if they were given as integers and are known to fit."""
+    if not _inputs.is_concrete(offset) or np.asarray(given).dtype.kind not in "iu":
         return offset
-    values = np.asarray(offset)
+    values = np.asarray(offset).astype(np.int64)
     narrowed = values.astype(fmt.code_dtype)
     return narrowed if np.array_equal(narrowed, values) else values.astype(np.float32)
 

@@ -1,5 +1,7 @@
 """Scales and offsets from data."""
 
+from collections.abc import Callable
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -24,9 +26,13 @@ def calibrate(x: jax.Array, scheme: Scheme, tensor_scale: jax.Array | None = Non
 
 
 def from_range(
-    low: jax.Array, high: jax.Array, scheme: Scheme, tensor_scale: jax.Array | None = None
+    low: jax.Array,
+    high: jax.Array,
+    scheme: Scheme,
+    tensor_scale: jax.Array | None = None,
+    divide: Callable[..., jax.Array] = _exact.divide,
 ) -> QParams:
-    """Parameters for blocks whose values, with zero, span `low` to `high`. Kernels call this too."""
+    """Parameters for blocks whose values span `low` to `high`. Kernels pass their own `divide`."""
     fmt = format_of(scheme)
     factor: jax.Array | float = 1.0
     if scheme.symmetric:
@@ -39,7 +45,7 @@ def from_range(
     finite = extent < np.inf
 
     def per_step(steps: float) -> jax.Array:
-        return jnp.maximum(_exact.divide(extent, steps) * factor, _exact.TINY)
+        return jnp.maximum(divide(extent, steps) * factor, _exact.TINY)
 
     scale = per_step(steps)
     if scheme.scale_dtype == jnp.float8_e4m3fn and tensor_scale is None:
@@ -49,12 +55,12 @@ def from_range(
         tensor_scale = tensor_scale.astype(jnp.float32)
     if tensor_scale is not None:
         # The two roundings can put the largest block's scale just past 448.
-        scale = jnp.clip(_exact.divide(scale, tensor_scale), _exact.TINY, _E4M3_MAX)
+        scale = jnp.clip(divide(scale, tensor_scale), _exact.TINY, _E4M3_MAX)
     scale = _exact.round_up(jnp.where(extent == 0, 1, scale), scheme.scale_dtype)
     scale = jnp.where(finite, scale, np.nan).astype(scheme.scale_dtype)
     if scheme.symmetric:
         return QParams(scale, None, tensor_scale)
 
     step = effective_scale(scale, tensor_scale, low.dtype)
-    offset = jnp.clip(fmt.lo - jnp.round(_exact.divide(low, step)), fmt.lo, fmt.hi)
+    offset = jnp.clip(fmt.lo - jnp.round(divide(low, step)), fmt.lo, fmt.hi)
     return QParams(scale, jnp.where(step == step, offset, 0).astype(fmt.code_dtype), tensor_scale)

@@ -67,7 +67,8 @@ def divide(x: jax.Array, divisor: jax.Array | float) -> jax.Array:
     mantissa -= (twice < -denominator).astype(jnp.int32)
 
     magnitude = ((exponent - 1) << 23) + mantissa
-    magnitude = jnp.where(exponent < 1, 0, jnp.where(exponent > 254, 0x7F800000, magnitude))
+    underflow = jnp.where((exponent == 0) & (mantissa == 0xFFFFFF), 0x800000, 0)
+    magnitude = jnp.where(exponent < 1, underflow, jnp.where(exponent > 254, 0x7F800000, magnitude))
     quotient = lax.bitcast_convert_type(magnitude | ((x_bits ^ s_bits) & -(2**31)), jnp.float32)
 
     # With a zero, Inf or NaN on either side, only the divisor's sign and class matter.

@@ -10,23 +10,32 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxquant import _exact, _rounding
 from jaxquant._formats import Format
-from jaxquant._kernels.registers import MATRIX, assembly, per_row
-
-# Added to a small whole number, this leaves that number in a float32's lowest bits.
-_LOW_BITS = 1.5 * 2**23
+from jaxquant._kernels.registers import MATRIX, ROWS, assembly, per_row
 
 # With a correctly rounded reciprocal, one step of correction gives the correctly rounded quotient
 # (Markstein). The first line flushes a subnormal x, and the second keeps Inf out of the remainder.
 _DIVIDE = """
     .reg .f32 x, q, e;
     mul.ftz.f32 x, $1, $2;
-    min.NaN.xorsign.abs.f32 x, x, 0f5F000000;
+    min.NaN.xorsign.abs.f32 x, x, 0f4E000000;
     mul.rn.f32 q, x, $4;
     neg.f32 x, x;
     fma.rn.f32 e, q, $3, x;
     neg.f32 e, e;
-    fma.rn.f32 $0, e, $4, q;
+    fma.rn.f32 q, e, $4, q;
 """
+_AS_IT_IS = "mov.f32 $0, q;"
+_AS_INTEGER = ".reg .s32 i; cvt.rni.s32.f32 i, q; mov.b32 $0, i;"  # NaN becomes 0.
+_DIVIDE_ANY = ".reg .f32 x; mul.ftz.f32 x, $1, 1.0; div.rn.f32 x, x, $2; mul.ftz.f32 $0, x, 1.0;"
+
+
+def divide(x: Any, divisor: Any, interpret: bool) -> jax.Array:
+    """`_exact.divide` in a quarter of the instructions, for a panel or for one value a row."""
+    like = x if isinstance(x, jax.Array) else divisor
+    if interpret:
+        return _exact.divide(jnp.full_like(like, x), divisor)
+    x, divisor = (v if isinstance(v, jax.Array) else float(v) for v in (x, divisor))
+    return assembly(_DIVIDE_ANY, x, divisor, layout=MATRIX if like.ndim == 2 else ROWS)
 
 
 class Grid:
@@ -42,14 +51,17 @@ class Grid:
         bits = _exact.to_bits(self.scale)
         self.factor = lax.bitcast_convert_type(0x7F800000 - (bits & 0x7F800000), jnp.float32)
         self.mantissa = self.scale * self.factor
-        self.reciprocal = _exact.divide(jnp.ones_like(self.mantissa), self.mantissa)
+        self.reciprocal = divide(1, self.mantissa, interpret)
 
     def ratio(self, x: jax.Array) -> jax.Array:
         """`x / scale`, exact wherever that can decide a code."""
         if self.interpret:
             return _exact.divide(_exact.widen(x), per_row(self.scale, x.shape))
+        return self._divide(x, _AS_IT_IS)
+
+    def _divide(self, x: jax.Array, ending: str) -> jax.Array:
         divisor = (per_row(v, x.shape) for v in (self.factor, self.mantissa, self.reciprocal))
-        return assembly(_DIVIDE, x.astype(jnp.float32), *divisor)
+        return assembly(_DIVIDE + ending, x.astype(jnp.float32), *divisor)
 
     def rounded(self, ratio: jax.Array) -> jax.Array:
         """An integer format's code before clipping."""
@@ -62,13 +74,18 @@ class Grid:
             return jnp.clip(self.rounded(ratio), fmt.lo, fmt.hi)
         return to_float32(jnp.clip(ratio, fmt.lo, fmt.hi).astype(fmt.name))
 
-    def stored_code(self, ratio: jax.Array) -> jax.Array:
-        """The same as it is stored, where integers have no room for NaN."""
-        if self.format.kind != "integer":
-            return self.code(ratio)
-        offset = jnp.where(self.scale == self.scale, self.offset, 0)
-        steps = jnp.round(jnp.where(ratio == ratio, ratio, 0))
-        return jnp.clip(steps + per_row(offset, ratio.shape), self.format.lo, self.format.hi)
+    def stored_code(self, x: jax.Array) -> jax.Array:
+        """The code of `x` as it is stored: an int32, which has no room for NaN, or a float."""
+        fmt = self.format
+        if fmt.kind != "integer":
+            return jnp.clip(self.ratio(x), fmt.lo, fmt.hi).astype(fmt.name)
+        if self.interpret:
+            ratio = jnp.clip(jnp.nan_to_num(self.ratio(x)), -(2**16), 2**16)
+            steps = jnp.round(ratio).astype(jnp.int32)
+        else:
+            steps = _exact.to_bits(self._divide(x, _AS_INTEGER))
+        offset = jnp.where(self.scale == self.scale, self.offset, 0).astype(jnp.int32)
+        return jnp.clip(steps + per_row(offset, x.shape), np.int32(fmt.lo), np.int32(fmt.hi))
 
     def steps(self, code: jax.Array) -> jax.Array:
         return code - per_row(self.offset, code.shape) if self.format.kind != "float" else code
@@ -97,18 +114,15 @@ def storage_dtype(fmt: Format) -> np.dtype:
 
 
 def pack(codes: jax.Array, fmt: Format) -> jax.Array:
-    """Float32 codes in `storage_dtype`."""
-    if fmt.kind != "integer":
-        return codes.astype(storage_dtype(fmt))
-    if fmt.bits == 8:
-        return _exact.to_bits(codes + _LOW_BITS).astype(fmt.name)
-    flip = 0x8888 if fmt.signed else 0
+    """What `Grid.stored_code` gives, in `storage_dtype`."""
+    if fmt.bits != 4:
+        return (to_float32(codes) if fmt.kind == "held" else codes).astype(storage_dtype(fmt))
+    # The bias keeps negative codes from borrowing from their neighbours.
+    bias = 0x8888 if fmt.signed else 0
     words = []
     for start in range(0, codes.shape[1], 32):
-        word = codes[:, start : start + 8] + (_LOW_BITS + flip)
-        for i in (1, 2, 3):
-            word += codes[:, start + 8 * i : start + 8 * i + 8] * 16.0**i
-        words.append(_exact.to_bits(word).astype(jnp.uint16) ^ flip)
+        word = sum(codes[:, start + 8 * i : start + 8 * i + 8] * 16**i for i in range(4))
+        words.append(jnp.asarray(word + bias).astype(jnp.uint16) ^ bias)
     return plgpu.layout_cast(jnp.concatenate(words, 1), MATRIX)
 
 

@@ -1,8 +1,9 @@
 """Packed codes in shared memory, as the 16-bit floats that a tensor core takes from registers.
 
-No code is converted. Its bits are masked into the mantissa of a zero, where they read as a
+No integer is converted. Its bits are masked into the mantissa of a zero, where they read as a
 subnormal float, which is linear in them. One fused multiply-add then scales that up and subtracts
-the offset, exactly, for two codes at once.
+the offset, exactly, for two codes at once. 4-bit floats are shifted into place likewise, and a
+codebook is looked up by permuting bytes.
 """
 
 from typing import Any
@@ -14,56 +15,124 @@ from jax import lax
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxquant._formats import Format
-from jaxquant._kernels.registers import WORDS, per_row, split_words
+from jaxquant._kernels.registers import MATRIX, WORDS, assembly, per_row, split_words
 
-FORMATS = ("int4", "uint4", "int8", "uint8")
+
+def applies(fmt: Format) -> bool:
+    return fmt.bits == 4 or (fmt.bits == 8 and fmt.kind != "codebook")
 
 
 def as_words(packed: jax.Array, fmt: Format) -> jax.Array:
     """The stored bytes in the dtype that `decode` loads. On a GPU this copies nothing."""
     size = codes_per_word(fmt) * fmt.bits // 8
+    if size == 1:
+        return lax.bitcast_convert_type(packed, jnp.dtype(fmt.name))
     return lax.bitcast_convert_type(packed.reshape(packed.shape[0], -1, size), f"uint{8 * size}")
 
 
 def codes_per_word(fmt: Format) -> int:
-    return 2 if fmt.bits == 8 else 8
+    return 8 if fmt.bits == 4 else 2 if fmt.kind == "integer" else 1
 
 
-def unit(dtype: Any) -> float:
-    """What `decode` gives for a code of 1: no finite factor lifts a subnormal all the way."""
-    info = jnp.finfo(dtype)
+def unit(fmt: Format, dtype: Any) -> float:
+    """What `decode` gives for a value of 1."""
+    if fmt.kind != "integer":
+        return 1 / fmt.largest if fmt.kind == "codebook" else 1.0
+    info = jnp.finfo(dtype)  # No finite factor lifts a subnormal all the way.
     return float(info.smallest_subnormal) * 2.0 ** (info.maxexp - 1)
 
 
 def decode(
     ref: Any, start: int, size: int, fmt: Format, offset: jax.Array, dtype: Any, interpret: bool
 ) -> jax.Array:
-    """`(code - offset) * unit(dtype)` for `size` columns of 64 rows, given a float32 per row."""
+    """`(code - offset) * unit` for `size` columns of 64 rows, given a float32 offset per row."""
+    # A swizzled buffer is loaded whole, and 4-bit codes are decoded in spans of 32. The compiler
+    # drops what is not used.
+    per_word, skipped = codes_per_word(fmt), start % 32
+    words = plgpu.load(ref, layout=MATRIX if per_word == 1 else WORDS)
+    words = words[:, (start - skipped) // per_word : (start - skipped + max(size, 32)) // per_word]
+    if per_word == 1:
+        values = words.astype(jnp.float16)
+        values = values if dtype == jnp.float16 else values.astype(jnp.float32).astype(dtype)
+    else:
+        to_planes = {"integer": _integers, "float": _floats, "codebook": _entries}[fmt.kind]
+        planes = to_planes(words, fmt, offset, dtype, interpret)
+        spans = range(0, planes[0].shape[1], 8)
+        values = jnp.concatenate([plane[:, i : i + 8] for i in spans for plane in planes], 1)
+    return values[:, skipped : skipped + size]
+
+
+def _integers(words: Any, fmt: Format, offset: jax.Array, dtype: Any, interpret: bool) -> list[Any]:
     top = jnp.finfo(dtype).maxexp - 1
     # Flipping a signed code's top bit makes it unsigned, and half its range too large.
     flip = 2 ** (fmt.bits - 1) if fmt.signed else 0
-    bias = ((offset + flip) * -unit(dtype)).astype(dtype)
+    bias = ((offset + flip) * -unit(fmt, dtype)).astype(dtype)
 
     def values(bits: jax.Array, shift: int) -> jax.Array:
         floats = _as_floats(bits, dtype, top - shift, interpret)
         return floats + per_row(bias, floats.shape)
 
-    # A swizzled buffer is loaded whole; the compiler drops the loads that are not used.
-    per_word = codes_per_word(fmt)
-    words = plgpu.load(ref, layout=WORDS)[:, start // per_word : (start + size) // per_word]
     if fmt.bits == 8:
         words = words.astype(jnp.uint32)
-        return values((words & 0xFF | (words & 0xFF00) << 8) ^ flip * 0x00010001, 0)
+        return [values((words & 0xFF | (words & 0xFF00) << 8) ^ flip * 0x00010001, 0)]
     words ^= np.uint32(flip * 0x11111111)
-    planes = [values(half & 0x000F000F << i, i) for half in (words, words >> 8) for i in (0, 4)]
-    return jnp.concatenate([p[:, i : i + 8] for i in range(0, size // 4, 8) for p in planes], 1)
+    return [values(half & 0x000F000F << i, i) for half in (words, words >> 8) for i in (0, 4)]
 
 
-def _as_floats(bits: jax.Array, dtype: Any, exponent: int, interpret: bool) -> jax.Array:
-    """Each 16 bits as a subnormal `dtype`, times `2 ** exponent`."""
-    if interpret:
-        # A CPU flushes subnormals, so their value is spelled out.
-        fields = lax.bitcast_convert_type(bits, jnp.uint16).reshape(bits.shape[0], -1)
-        step = float(jnp.finfo(dtype).smallest_subnormal) * 2.0**exponent
-        return (fields.astype(jnp.float32) * step).astype(dtype)
-    return split_words(bits, dtype) * 2.0**exponent
+def _floats(words: Any, fmt: Format, _: jax.Array, dtype: Any, interpret: bool) -> list[Any]:
+    info, planes = jnp.finfo(dtype), []
+    place = int(info.nmant) - fmt.mantissa_bits
+    for i in range(0, 16, 4):
+        magnitude = (words << (place - i) if place >= i else words >> (i - place)) & (
+            0x70007 << place
+        )
+        sign = (words << (12 - i)) & np.uint32(0x80008000)
+        planes.append(
+            _as_floats(magnitude | sign, dtype, fmt.min_exponent - info.minexp, interpret)
+        )
+    return planes
+
+
+def _entries(words: Any, fmt: Format, _: jax.Array, dtype: Any, interpret: bool) -> list[Any]:
+    table = np.zeros(16, dtype)
+    table[: len(fmt.table)] = np.float32(fmt.table) * unit(fmt, dtype)
+    # The entries' low bytes and their high bytes, each as four words.
+    byte_tables = table.view(np.uint8).reshape(16, 2).T.copy().view(np.uint32).tolist()
+
+    def permute(a: Any, b: Any, selector: Any) -> jax.Array:
+        """The four bytes of `a` and `b` that the selector's low four nibbles name."""
+        if not interpret:
+            return assembly("prmt.b32 $0, $1, $2, $3;", a, b, selector, layout=WORDS)
+        a, b, selector = (jnp.asarray(value, jnp.uint32) for value in (a, b, selector))
+        indices = [selector >> 4 * i & 7 for i in range(4)]
+        picked = [jnp.where(index < 4, a, b) >> 8 * (index & 3) & 255 for index in indices]
+        return picked[0] | picked[1] << 8 | picked[2] << 16 | picked[3] << 24
+
+    within, upper = words & 0x77777777, (words >> 1) & 0x44444444 | 0x32103210
+    columns = []
+    for index, choice in ((within, upper), (within >> 16, upper >> 16)):
+        low, high = (
+            permute(permute(t[0], t[1], index), permute(t[2], t[3], index), choice)
+            for t in byte_tables
+        )
+        columns.append((permute(low, high, 0x5140), permute(low, high, 0x7362)))
+    pairs = [
+        permute(even, odd, s) for even, odd in zip(*columns, strict=True) for s in (0x5410, 0x7632)
+    ]
+    return [_as_floats(pair, dtype, 0, interpret) for pair in pairs]
+
+
+def _as_floats(words: jax.Array, dtype: Any, exponent: int, interpret: bool) -> jax.Array:
+    """Each half of a word as a `dtype`, times `2 ** exponent`."""
+    if not interpret:
+        floats = split_words(words, dtype)
+        return floats * 2.0**exponent if exponent else floats
+    # A CPU flushes subnormals, so their value is spelled out.
+    info, bits = jnp.finfo(dtype), lax.bitcast_convert_type(words, jnp.uint16).reshape(64, -1)
+    magnitude = bits & 0x7FFF
+    value = jnp.where(
+        magnitude < 2**info.nmant,
+        magnitude.astype(jnp.float32) * (float(info.smallest_subnormal) * 2.0**exponent),
+        lax.bitcast_convert_type(magnitude, dtype).astype(jnp.float32) * 2.0**exponent,
+    )
+    return jnp.where(bits == magnitude, value, -value).astype(dtype)

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxquant import _calibration, _exact, _packing, _rounding
+from jaxquant import _calibration, _packing, _rounding
 from jaxquant._blocks import Shape
 from jaxquant._kernels import arithmetic, device, panels
 from jaxquant._kernels.arithmetic import Grid
@@ -64,11 +64,10 @@ def forward(
     found = None if params or one_read else _calibration.calibrate(x, scheme)
 
     def function(grid: Grid, x: jax.Array) -> tuple[list[jax.Array], list[jax.Array]]:
-        ratio = grid.ratio(x)
         if how.fake:
-            steps = grid.steps(grid.code(ratio))
+            steps = grid.steps(grid.code(grid.ratio(x)))
             return [grid.value(steps, x.dtype, whole=how.format.kind == "integer")], []
-        return [arithmetic.pack(grid.stored_code(ratio), how.layout.format)], []
+        return [arithmetic.pack(grid.stored_code(x), how.layout.format)], []
 
     name = "fake_quantize" if how.fake else "quantize"
     used = params or found or scheme
@@ -97,7 +96,8 @@ def backward(
         if how.fake:
             steps = grid.steps(grid.code(ratio))
             return _rounding.fake_terms(cotangent, ratio, steps, scale, inside)
-        return _rounding.quantize_terms(cotangent, _exact.divide(cotangent, scale), ratio, inside)
+        per_scale = arithmetic.divide(cotangent, scale, interpret)
+        return _rounding.quantize_terms(cotangent, per_scale, ratio, inside)
 
     inputs = [(floats, x), (floats if how.fake else view.codes, cotangent)]
     name = "fake_quantize" if how.fake else "quantize"

@@ -7,6 +7,7 @@ fit in one thread block, calibration reads them from shared memory too.
 """
 
 import dataclasses
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -18,9 +19,11 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxquant import _calibration, _exact
+from jaxquant._kernels import arithmetic
 from jaxquant._kernels.registers import (
     MATRIX,
     ROWS,
+    divmod_by,
     load,
     load_transposed,
     store,
@@ -124,7 +127,7 @@ def run(
         sources, given_refs, *results = refs
         # An output takes the place of the last input that lies as it does.
         places = [_place(operands, output, i) for i, output in enumerate(outputs)]
-        _Tile(g, function, scheme, arrived).run(
+        _Tile(g, function, scheme, arrived, interpret).run(
             [_Stream(*s) for s in zip(operands, sources, buffers.values(), strict=False)],
             [_Stream(o, r, buffers[p]) for o, r, p in zip(outputs, results, places, strict=False)],
             given_refs,
@@ -172,17 +175,23 @@ class _Tile:
     """The program of one thread block."""
 
     def __init__(
-        self, g: Geometry, function: PanelFunction, scheme: Scheme | None, arrived: Any
+        self,
+        g: Geometry,
+        function: PanelFunction,
+        scheme: Scheme | None,
+        arrived: Any,
+        interpret: bool,
     ) -> None:
         self.g, self.function, self.scheme, self.arrived = g, function, scheme, arrived
+        self.divide = functools.partial(arithmetic.divide, interpret=interpret)
         index = lax.axis_index("tile")
         # Neighbouring thread blocks take neighbouring floats.
         if g.transposed:
-            index, self.band = _divmod(index, g.bands)
-            self.batch, tile = _divmod(index, g.tiles)
+            index, self.band = divmod_by(index, g.bands)
+            self.batch, tile = divmod_by(index, g.tiles)
         else:
-            index, tile = _divmod(index, g.tiles)
-            self.batch, self.band = _divmod(index, g.bands)
+            index, tile = divmod_by(index, g.tiles)
+            self.batch, self.band = divmod_by(index, g.bands)
         self.first = tile * g.tile
 
     def run(self, inputs: list[_Stream], outputs: list[_Stream], given: Any, found: Any) -> None:
@@ -201,7 +210,7 @@ class _Tile:
             else:
                 results = self.calibrate(start, inputs[0], self.scheme)
                 self.apply(start, results, inputs, outputs, 0)
-            segment, _ = _divmod(self.first + start, g.segment)
+            segment, _ = divmod_by(self.first + start, g.segment)
             for ref, result in zip(found, results, strict=True):
                 if g.stacked:
                     ref[self.at(segment)] = jnp.max(result.astype(jnp.float32)).astype(result.dtype)
@@ -228,7 +237,7 @@ class _Tile:
 
     def parameter(self, ref: Any, panel: int) -> jax.Array:
         last = ref.shape[1 if self.g.transposed else 2] - 1
-        index = self.at(jnp.minimum(_divmod(self.first + panel, self.g.block_panels)[0], last))
+        index = self.at(jnp.minimum(divmod_by(self.first + panel, self.g.block_panels)[0], last))
         return _in_every_row(ref[index]) if self.g.stacked else load(ref.at[index], ROWS)
 
     def load(self, stream: _Stream, panel: Any) -> jax.Array:
@@ -269,7 +278,9 @@ class _Tile:
 
         ops = [(jnp.max, jnp.maximum), (jnp.min, jnp.minimum)][: 2 - scheme.symmetric]
         high, *low = map(_exact.flush, self.fold(start, values, ops))
-        return jax.tree.leaves(_calibration.from_range(low[0] if low else -high, high, scheme))
+        return jax.tree.leaves(
+            _calibration.from_range(low[0] if low else -high, high, scheme, None, self.divide)
+        )
 
     def apply(
         self, start: int, parameters: Any, inputs: list[_Stream], outputs: list[_Stream], sums: int
@@ -287,8 +298,3 @@ class _Tile:
 
 def _in_every_row(scalar: jax.Array) -> jax.Array:
     return plgpu.layout_cast(jnp.full(PANEL_ROWS, scalar), ROWS)
-
-
-def _divmod(value: jax.Array, divisor: int) -> tuple[jax.Array, jax.Array]:
-    constant = jnp.asarray(divisor, value.dtype)
-    return lax.div(value, constant), lax.rem(value, constant)

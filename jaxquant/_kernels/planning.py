@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import math
 
-_SHARED_BYTES = 227 * 1024 - 2048  # Hopper's limit for a block, less barriers and alignment.
+SHARED_BYTES = 227 * 1024 - 2048  # Hopper's limit for a block, less barriers and alignment.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -98,7 +98,7 @@ def _stage_bytes(problem: Problem, plan: Plan) -> int:
 def _stages(problem: Problem, plan: Plan) -> int:
     """The pipeline's depth, or 0 if each warpgroup cannot have two stages."""
     partial_sums = 4 * max(plan.k_warpgroups - 1, plan.split - 1)
-    free = _SHARED_BYTES - plan.rows * plan.tokens * (problem.out_bytes + partial_sums)
+    free = SHARED_BYTES - plan.rows * plan.tokens * (problem.out_bytes + partial_sums)
     turns = plan.k_warpgroups
     size = _stage_bytes(problem, plan)
     # A few tokens wait on memory, where a deeper queue than this only delays the first tile.

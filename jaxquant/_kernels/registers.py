@@ -1,5 +1,6 @@
 """Register layouts, and the few things that Pallas has no operation for."""
 
+import re
 from typing import Any
 
 import jax
@@ -65,6 +66,16 @@ def per_row(values: jax.Array, shape: tuple[int, ...]) -> jax.Array:
     return lax.broadcast_in_dim(values, shape, (0,))
 
 
+def per_column(values: jax.Array, shape: tuple[int, ...]) -> jax.Array:
+    return lax.broadcast_in_dim(values, shape, (1,))
+
+
+def divmod_by(index: jax.Array, divisor: int) -> tuple[jax.Array, jax.Array]:
+    """For an index that is not negative, which saves `//` and `%` their corrections."""
+    constant = jnp.asarray(divisor, index.dtype)
+    return lax.div(index, constant), lax.rem(index, constant)
+
+
 def split_words(words: jax.Array, dtype: Any) -> jax.Array:
     """A bitcast of each of WORDS to two 16-bit floats, which takes no instruction."""
     shape = words.shape[0], 2 * words.shape[1]
@@ -83,9 +94,19 @@ def split_words(words: jax.Array, dtype: Any) -> jax.Array:
     return split(words)
 
 
-def assembly(ptx: str, *operands: jax.Array, layout: Any = MATRIX) -> jax.Array:
-    """Run PTX on each element of 32-bit `operands`, which are $1 and on. $0 is like the first."""
-    like = operands[0]
+def assembly(ptx: str, *values: jax.Array | int | float, layout: Any = MATRIX) -> jax.Array:
+    """Run PTX on each element of 32-bit `values`, which are $1 and on. $0 is like the arrays."""
+    operands: list[jax.Array] = []
+    names = ["$0"]
+    for value in values:
+        if isinstance(value, float):
+            names.append(f"0f{int(np.float32(value).view(np.uint32)):08X}")
+        elif isinstance(value, int):
+            names.append(hex(value))
+        else:
+            operands.append(value)
+            names.append(f"${len(operands)}")
+    ptx, like = re.sub(r"\$(\d)", lambda match: names[int(match[1])], ptx), operands[0]
     constraint = "f" if like.dtype == jnp.float32 else "r"
     constraints = ",".join([f"={constraint}", *constraint * len(operands)])
 

@@ -42,7 +42,12 @@ class View:
     def of(cls, layout: Layout, shape: Shape) -> "View":
         first, end = layout.minor[0] + len(shape), layout.minor[-1] + len(shape) + 1
         outer, length, inner = map(math.prod, (shape[:first], shape[first:end], shape[end:]))
-        return cls(layout, shape, outer, length, inner, run_of(layout, shape) or length)
+        run = run_of(layout, shape) or length
+        # Rows that are one tile long make each thread block's memory contiguous.
+        row = math.lcm(run, 256)
+        if inner == 1 and row <= _LONG_ROW and length % row == 0:
+            outer, length = outer * length // row, row
+        return cls(layout, shape, outer, length, inner, run)
 
     @property
     def stacked(self) -> bool:

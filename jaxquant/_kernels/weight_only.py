@@ -21,8 +21,17 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxquant._formats import Format
 from jaxquant._kernels import decoding
+from jaxquant._kernels.arithmetic import to_float32
 from jaxquant._kernels.planning import Plan, Problem
-from jaxquant._kernels.registers import MATRIX, ROWS, load, per_row, store_transposed, swizzled
+from jaxquant._kernels.registers import (
+    MATRIX,
+    ROWS,
+    divmod_by,
+    load,
+    per_row,
+    store_transposed,
+    swizzled,
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -67,9 +76,13 @@ class Kernel:
 
 @functools.partial(jax.jit, static_argnums=0)
 def multiply(
-    kernel: Kernel, x: jax.Array, packed: jax.Array, parameters: tuple[jax.Array, ...]
+    kernel: Kernel,
+    x: jax.Array,
+    packed: jax.Array,
+    parameters: tuple[jax.Array, ...],
+    factor: jax.Array | None,
 ) -> jax.Array:
-    """`x @ weight.T`. `parameters` holds the scales and, if there are any, the offsets."""
+    """`x @ weight.T * factor`. `parameters` holds the scales and any offsets."""
     plan, (m, n) = kernel.plan, (kernel.problem.m, kernel.problem.n)
     if m > 8 and m % 8:
         x = jnp.pad(x, ((0, -m % 8), (0, 0)))  # Activations are copied in tiles of 8 rows.
@@ -96,7 +109,7 @@ def multiply(
         thread_name="warpgroup",
         kernel_name="jaxquant_weight_only",
         interpret=plgpu.InterpretGPUParams(detect_races=True) if kernel.interpret else None,
-    )(x, words, parameters)
+    )(x, words, parameters, factor)
     if kernel.shifted:
         return jnp.concatenate([y[:m, : width - plan.rows], y[:m, -(n % plan.rows) :]], 1)
     return y[:m, :n]
@@ -152,10 +165,18 @@ class _Block:
     """The program of one thread block, over its global and shared memory."""
 
     def __init__(
-        self, kernel: Kernel, x: Any, words: Any, parameters: Any, *outputs: Any, **shared: Any
+        self,
+        kernel: Kernel,
+        x: Any,
+        words: Any,
+        parameters: Any,
+        factor: Any,
+        *outputs: Any,
+        **shared: Any,
     ) -> None:
         self.kernel, self.plan, self.shared = kernel, kernel.plan, shared
         self.x, self.words, self.parameters, self.outputs = x, words, parameters, outputs
+        self.factor, self.unit = factor, decoding.unit(kernel.format, x.dtype)
         self.steps = self.plan.steps(kernel.problem.k)
         self.tile = lax.axis_index("tile")
         self.part: Any = lax.axis_index("part") if self.plan.split > 1 else 0
@@ -170,8 +191,7 @@ class _Block:
             self.first_row = jnp.minimum(self.first_row, kernel.problem.n - self.plan.rows)
         self.tokens = pl.ds(token_tile * self.plan.tokens, self.plan.tokens)
         self.warpgroup = lax.axis_index("warpgroup")
-        self.side = lax.rem(self.warpgroup, np.int32(self.plan.row_warpgroups))
-        self.turn = lax.div(self.warpgroup, np.int32(self.plan.row_warpgroups))
+        self.turn, self.side = divmod_by(self.warpgroup, self.plan.row_warpgroups)
 
     def run(self) -> None:
         consumers = self.plan.row_warpgroups * self.plan.k_warpgroups
@@ -191,11 +211,11 @@ class _Block:
             self.add_turns(y, functools.partial(self.add_parts, then=self.store))
 
     def slot(self, step: jax.Array) -> jax.Array:
-        return lax.rem(step, jnp.asarray(self.plan.stages, step.dtype))
+        return divmod_by(step, self.plan.stages)[1]
 
     def first_group(self, step: jax.Array) -> jax.Array:
         k = (self.part * self.steps + step) * self.plan.tile_k
-        return lax.div(k, jnp.asarray(self.kernel.problem.group, k.dtype))
+        return divmod_by(k, self.kernel.problem.group)[0]
 
     def fetch(self, step: jax.Array) -> None:
         plan, shared, slot = self.plan, self.shared, self.slot(step)
@@ -223,7 +243,7 @@ class _Block:
         rows = pl.ds(self.first_row + 64 * self.side, 64)
         index = (group, rows) if self.kernel.groups_first else (rows, group)
         loads = (load(p.at[index], ROWS) for p in self.parameters)
-        return _Group.of(self.x.dtype, *loads)
+        return _Group.of(self.unit, *loads)
 
     def await_stage(self, step: jax.Array) -> list["_Group"]:
         """Wait for a stage's tiles, and read the parameters of its groups, if it has any."""
@@ -237,7 +257,7 @@ class _Block:
             refs = (
                 t.at[slot, i, pl.ds(64 * self.side, 64)] for t in self.shared["parameter_tiles"]
             )
-            groups.append(_Group.of(self.x.dtype, *(plgpu.load(r, layout=ROWS) for r in refs)))
+            groups.append(_Group.of(self.unit, *(plgpu.load(r, layout=ROWS) for r in refs)))
         return groups
 
     def decode(self, step: jax.Array, start: int, size: int, offset: jax.Array) -> jax.Array:
@@ -281,7 +301,7 @@ class _Block:
                 x = self.x_tile(step, start, size)
                 if kernel.problem.float_offset:
                     # 16 bits cannot hold every offset, so it is taken off the sum.
-                    ones = jnp.full((64, size), decoding.unit(x.dtype), x.dtype)
+                    ones = jnp.full((64, size), self.unit, x.dtype)
                     part = product(self.decode(step, start, size, 0 * group.offset), x)
                     x_sums = product(plgpu.layout_cast(ones, MATRIX), x)
                     part -= x_sums * per_row(group.offset, shape)
@@ -366,6 +386,7 @@ class _Block:
 
     def store(self, y: jax.Array) -> None:
         tile = self.shared["y_tiles"].at[self.side]
+        y = y if self.factor is None else y * self.factor[0]
         store_transposed(tile, y.astype(tile.dtype))
         plgpu.commit_smem()
         columns = pl.ds(self.first_column + 64 * self.side, 64)
@@ -381,8 +402,11 @@ class _Group:
     offset: jax.Array
 
     @classmethod
-    def of(cls, dtype: Any, scale: jax.Array, offset: jax.Array | None = None) -> "_Group":
-        scale = scale.astype(jnp.float32)
+    def of(cls, unit: float, scale: jax.Array, offset: jax.Array | None = None) -> "_Group":
+        if scale.dtype == jnp.uint8:  # The bits of a float8_e8m0fnu, where 255 is NaN.
+            bits = scale.astype(jnp.int32)
+            scale = lax.bitcast_convert_type(bits << 23 | (bits + 1) >> 8, jnp.float32)
+        scale = to_float32(scale)
         # Given a constant zero, the assembler spends an instruction on it in every multiply-add.
         offset = 0 * scale if offset is None else offset.astype(jnp.float32)
-        return cls(scale * (1 / decoding.unit(dtype)), offset)
+        return cls(scale * (1 / unit), offset)

@@ -56,7 +56,7 @@ def product(
     if 0 in x.shape + weight.shape:
         path, reason = "xla", "the product is empty"
     else:
-        obstacle = kernels.why_not(x, weight, axes, dtype) or device.why_not_on_mesh(x, weight)
+        obstacle = kernels.why_not(x, weight, axes, precision, dtype)
         path, reason = choice.choose(wanted, obstacle)
         if wanted == "auto" and obstacle and device.is_hopper() and not _usage.is_recording():
             choice.warn_once(
@@ -68,7 +68,9 @@ def product(
     for operand in (left, right):
         if isinstance(operand, QTensor):
             _usage.record(
-                operand, "pallas" if path == "auto" else path, reason or "weight-only kernel"
+                operand,
+                "pallas" if path == "auto" else path,
+                reason or kernels.name(x, weight, axes),
             )
     precision = tuple(precision) if isinstance(precision, list) else precision
     return _jitted(_Product(axes, precision, dtype, path), x, weight)

@@ -11,8 +11,6 @@ from jaxquant import _blocks, _calibration, _exact, _inputs
 from jaxquant._formats import FormatName
 from jaxquant._layout import Layout
 from jaxquant._ops import choice, rounding
-from jaxquant._ops.dequantization import dequantize as dequantize
-from jaxquant._ops.dequantization import take_rows as take_rows
 from jaxquant._parts import per_matrix
 from jaxquant._qtensor import QTensor, from_parts
 from jaxquant._rounding import Rounding

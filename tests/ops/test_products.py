@@ -62,8 +62,8 @@ def test_integer_sums_cancel_exactly(fmt):
     high, k = low + 2**bits - 1, 6000
     a = np.r_[np.full(2 * k, high), low + 1]
     b = np.r_[np.full(k, high - 1), np.full(k, low), low + 2 ** (bits - 1)]
-    qa = jq.QTensor.from_codes(a, 1.0, np.int32(low), scheme=fmt)
-    qb = jq.QTensor.from_codes(b, 1.0, np.int32(low + 2 ** (bits - 1) - 1), scheme=fmt)
+    qa = jq.QTensor.from_codes(a, 1.0, low, scheme=fmt)
+    qb = jq.QTensor.from_codes(b, 1.0, low + 2 ** (bits - 1) - 1, scheme=fmt)
     assert qa @ qb == 1
 
 

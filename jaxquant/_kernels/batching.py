@@ -1,0 +1,32 @@
+"""A kernel for one matrix product, over batch axes and under `vmap`."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+
+def over_batch(multiply: Callable[[Any, Any], jax.Array], x: Any, weight: Any) -> jax.Array:
+    """`multiply` for each entry along the operands' leading axis. The leaves of `x` are matrices.
+
+    Under `vmap`, a batch of activations becomes more rows, so that the weight is read once.
+    """
+    folding: Any = jax.custom_batching.custom_vmap(multiply)
+
+    @folding.def_vmap
+    def _(size: int, batched: Any, x: Any, weight: Any) -> tuple[jax.Array, bool]:
+        in_axes = tuple(jax.tree.map(lambda is_batched: 0 if is_batched else None, batched))
+        mapped = jax.vmap(multiply, in_axes)
+        if not size:
+            y = jax.eval_shape(mapped, x, weight)
+            return jnp.zeros(y.shape, y.dtype), True
+        if any(jax.tree.leaves(batched[1])):
+            return mapped(x, weight), True
+        x = jax.tree.map(lambda a: jnp.broadcast_to(a, (size, *a.shape[-2:])), x)
+        y = folding(jax.tree.map(lambda a: a.reshape(-1, a.shape[-1]), x), weight)
+        return y.reshape(size, -1, y.shape[-1]), True
+
+    if jax.tree.leaves(x)[0].shape[0] == 1:
+        return folding(*jax.tree.map(lambda array: array[0], (x, weight)))
+    return jax.vmap(folding)(x, weight)

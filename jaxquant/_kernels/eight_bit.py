@@ -1,0 +1,332 @@
+"""int8 times int8, or fp8 times fp8, on Hopper's 8-bit tensor cores.
+
+A block computes `weight @ x.T` for one tile after another, while one warpgroup keeps a ring of
+shared-memory stages full. K is cut into runs: a run's sum stays in the tensor core, and is then
+scaled and added up in float32. Runs end where a scale changes, where int32 could overflow, and for
+fp8 also before the tensor core's short accumulator loses accuracy.
+"""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from jaxquant._kernels.planning import SHARED_BYTES
+from jaxquant._kernels.registers import (
+    COLUMNS,
+    MATRIX,
+    ROWS,
+    divmod_by,
+    load,
+    per_column,
+    per_row,
+    store_transposed,
+    swizzled,
+)
+
+TILE_K = 128
+_Y_BUFFERS = 2
+
+
+@dataclasses.dataclass(frozen=True)
+class Kernel:
+    """The kernel for x (m, k) and a weight (n, k).
+
+    Attributes:
+        run: the stages in one run.
+        scale_runs: scale each run's sum. Otherwise the whole sum is scaled at the end.
+        tokens: the rows of x in a tile.
+        sides: the warpgroups that multiply, with 64 rows of the weight each.
+        paired: two blocks share each tile of x, which the copy engine then reads only once.
+    """
+
+    m: int
+    n: int
+    k: int
+    run: int
+    scale_runs: bool
+    tokens: int
+    sides: int
+    paired: bool
+    cores: int
+    out_dtype: np.dtype
+    interpret: bool
+
+    @property
+    def rows(self) -> int:
+        return 64 * self.sides
+
+    @property
+    def steps(self) -> int:
+        return pl.cdiv(self.k, TILE_K * self.run) * self.run
+
+    @property
+    def tiles(self) -> tuple[int, int]:
+        """Counted for a pair of blocks as for one."""
+        return pl.cdiv(self.n, self.rows * (1 + self.paired)), pl.cdiv(self.m, self.tokens)
+
+    @property
+    def workers(self) -> int:
+        return min(math.prod(self.tiles), self.cores // (1 + self.paired))
+
+    @property
+    def y_tokens(self) -> int:
+        return math.gcd(self.tokens, 32)
+
+
+def choose_tiles(m: int, n: int, most_tokens: int, cores: int) -> tuple[int, int, bool]:
+    """`tokens`, `sides` and `paired`, by the cycles that a stage takes in each round of tiles."""
+
+    def cycles(option: tuple[int, int]) -> float:
+        tokens, sides = option
+        rounds = math.ceil(math.ceil(m / tokens) * math.ceil(n / (64 * sides)) / cores)
+        multiplying, loading = sides * max(2 * tokens, 64 + tokens), 3 * (tokens + 64 * sides)
+        return rounds * max(multiplying, loading)
+
+    counts = {math.ceil(m / limit) for limit in (32, 64, 128, 256) if limit <= most_tokens}
+    sizes = [math.ceil(m / count) for count in sorted(counts)]
+    options = [
+        (size + -size % (8 if size <= 32 else 32), sides) for size in sizes for sides in (2, 1)
+    ]
+    tokens, sides = min(options, key=cycles)
+    return tokens, sides, tokens >= 128 and n % (128 * sides) == 0
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def multiply(
+    kernel: Kernel, x: jax.Array, weight: jax.Array, per_token: list[Any], per_channel: list[Any]
+) -> jax.Array:
+    """`x @ weight.T`, given for each side (runs or 1, rows) arrays: a scale, and int32 factors.
+
+    The products of the two sides' factors are subtracted from each run's sum, which is how offsets
+    come off it.
+    """
+    m, n = kernel.m, kernel.n
+    if m > 8 and m % 8:
+        x = jnp.pad(x, ((0, -m % 8), (0, 0)))  # Activations are copied in tiles of 8 rows.
+    if n > 8 and n % 8:
+        weight = jnp.pad(weight, ((0, -n % 8), (0, 0)))
+    per_token, per_channel = jax.tree.map(_in_whole_rows, (per_token, per_channel))
+    token_width = max(kernel.tokens, 32)  # Each copy to shared memory starts at 128 bytes.
+    y_shape = kernel.sides, _Y_BUFFERS, kernel.y_tokens, 64
+    stage_bytes = (TILE_K + 4 * len(per_token)) * (token_width + kernel.rows)
+    free = SHARED_BYTES - math.prod(y_shape) * kernel.out_dtype.itemsize
+    stages = min(free // stage_bytes, 8)
+
+    def tiles(rows: int, dtype: np.dtype) -> Any:
+        width = math.gcd(kernel.k, TILE_K)
+        transforms = plgpu.TilingTransform((8, width)), plgpu.SwizzleTransform(width)
+        return plgpu.SMEM((stages, rows, TILE_K), dtype, transforms=transforms)
+
+    emptied = (
+        functools.partial(plgpu.ClusterBarrier, collective_axes=("pair",))
+        if kernel.paired
+        else plgpu.Barrier
+    )
+    height, multiple = (m, 8) if kernel.out_dtype.itemsize == 2 else (x.shape[0], 32)
+    y = plgpu.kernel(
+        lambda *refs, **shared: _Block(kernel, *refs, **shared).run(),
+        out_type=jax.ShapeDtypeStruct((height, n + -n % multiple), kernel.out_dtype),
+        scratch_types={
+            "x_tiles": tiles(kernel.tokens, x.dtype),
+            "weight_tiles": tiles(kernel.rows, weight.dtype),
+            "token_tiles": [plgpu.SMEM((stages, token_width), p.dtype) for p in per_token],
+            "channel_tiles": [plgpu.SMEM((stages, kernel.rows), p.dtype) for p in per_channel],
+            "y_tiles": plgpu.SMEM(
+                y_shape, kernel.out_dtype, transforms=swizzled(64 * kernel.out_dtype.itemsize)
+            ),
+            "filled": plgpu.Barrier(num_arrivals=2 + 2 * len(per_token), num_barriers=stages),
+            "emptied": emptied(num_arrivals=kernel.sides, num_barriers=stages),
+        },
+        grid=(kernel.workers,),
+        grid_names=("worker",),
+        cluster=(2,) * kernel.paired,
+        cluster_names=("pair",) * kernel.paired,
+        num_threads=kernel.sides + 1,
+        thread_name="warpgroup",
+        kernel_name="jaxquant_eight_bit",
+        interpret=plgpu.InterpretGPUParams(detect_races=True) if kernel.interpret else None,
+    )(x, weight, per_token, per_channel)
+    return y[:m, :n]
+
+
+def _in_whole_rows(array: jax.Array) -> jax.Array:
+    """The copy engine needs rows of whole 16 bytes, unless there is only one."""
+    return array[0] if array.shape[0] == 1 else jnp.pad(array, ((0, 0), (0, -array.shape[1] % 4)))
+
+
+class _Block:
+    """The program of one thread block. Steps are counted on from one tile to the next."""
+
+    def __init__(
+        self,
+        kernel: Kernel,
+        x: Any,
+        weight: Any,
+        per_token: Any,
+        per_channel: Any,
+        y: Any,
+        **shared: Any,
+    ) -> None:
+        self.kernel, self.shared, self.stages = kernel, shared, shared["x_tiles"].shape[0]
+        self.x, self.weight, self.y = x, weight, y
+        self.per_token, self.per_channel = per_token, per_channel
+        self.worker, self.side = lax.axis_index("worker"), lax.axis_index("warpgroup")
+        left = math.prod(kernel.tiles) + kernel.workers - 1 - self.worker
+        self.rounds, _ = divmod_by(left, kernel.workers)
+        self.shape = 64, kernel.tokens
+
+    def run(self) -> None:
+        needs_registers = self.kernel.sides == 2
+
+        @pl.when(self.side == self.kernel.sides)
+        def _() -> None:
+            if needs_registers:
+                plgpu.set_max_registers(40, action="decrease")
+            pl.loop(np.int32(0), self.rounds)(self.fetch_tile)
+            # A block's barriers must outlive its partner's last arrival.
+            end = self.rounds * self.kernel.steps
+            pl.loop(jnp.maximum(end - self.stages, 0), end)(self.await_emptied)
+
+        @pl.when(self.side < self.kernel.sides)
+        def _() -> None:
+            if needs_registers:
+                plgpu.set_max_registers(232, action="increase")
+            pl.loop(np.int32(0), self.rounds)(self.compute_tile)
+            plgpu.wait_smem_to_gmem(0)
+
+    def corner(self, turn: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """The first row of the weight and of x. Tiles that run together share both in L2."""
+        kernel, index = self.kernel, turn * self.kernel.workers + self.worker
+        row, token = (
+            plgpu.planar_snake(index, kernel.tiles, 1, 8)
+            if kernel.tiles[1] > 1
+            else (index, 0 * index)
+        )
+        if kernel.paired:
+            row = 2 * row + lax.axis_index("pair")
+        return row * kernel.rows, token * kernel.tokens
+
+    def slot(self, step: jax.Array) -> jax.Array:
+        return divmod_by(step, self.stages)[1]
+
+    def await_emptied(self, step: jax.Array) -> None:
+        plgpu.barrier_wait(self.shared["emptied"].at[self.slot(step)])
+
+    def release(self, step: jax.Array) -> None:
+        plgpu.barrier_arrive(self.shared["emptied"].at[self.slot(step)])
+
+    def fetch_tile(self, turn: jax.Array) -> None:
+        kernel, shared, (row, token) = self.kernel, self.shared, self.corner(turn)
+
+        @pl.loop(np.int32(0), np.int32(kernel.steps))
+        def _(i: jax.Array) -> None:
+            step = turn * kernel.steps + i
+            slot, columns = self.slot(step), pl.ds(i * TILE_K, TILE_K)
+            pl.when(step >= self.stages)(lambda: self.await_emptied(step))
+            copy = functools.partial(plgpu.copy_gmem_to_smem, barrier=shared["filled"].at[slot])
+            copy(self.weight.at[pl.ds(row, kernel.rows), columns], shared["weight_tiles"].at[slot])
+            copy(
+                self.x.at[pl.ds(token, kernel.tokens), columns],
+                shared["x_tiles"].at[slot],
+                collective_axes="pair" if kernel.paired else None,
+            )
+            for sources, tiles, first in (
+                (self.per_token, shared["token_tiles"], token),
+                (self.per_channel, shared["channel_tiles"], row),
+            ):
+                for source, tile in zip(sources, tiles, strict=True):
+                    run = divmod_by(i, kernel.run)[:1] * (len(source.shape) - 1)
+                    copy(source.at[*run, pl.ds(first, tile.shape[1])], tile.at[slot])
+
+    def sum_run(self, first: jax.Array, start: jax.Array | None = None) -> jax.Array:
+        """One run's sum, on top of `start`. Its last stage is kept, for the scales in it."""
+        shared, dtype = self.shared, jnp.int32 if self.x.dtype == jnp.int8 else jnp.float32
+
+        def accumulate(accumulator: Any) -> None:
+            @pl.loop(np.int32(0), np.int32(self.kernel.run))
+            def _(i: jax.Array) -> None:
+                slot = self.slot(first + i)
+                plgpu.barrier_wait(shared["filled"].at[slot])
+                weight = shared["weight_tiles"].at[slot, pl.ds(64 * self.side, 64)]
+                plgpu.wgmma(accumulator, weight, shared["x_tiles"].at[slot].T)
+                plgpu.wgmma_wait(1)
+                pl.when(i > 0)(lambda: self.release(first + i - 1))
+
+        if start is None:
+            start = plgpu.layout_cast(jnp.zeros(self.shape, dtype), MATRIX)
+        return pl.run_state(accumulate)(plgpu.ACC.init(start))
+
+    def scaler(self, step: jax.Array) -> Callable[[jax.Array, int], jax.Array]:
+        """Takes the offsets off a sum for the tokens from some first one, and scales it."""
+        slot, rows = self.slot(step), pl.ds(64 * self.side, 64)
+        channels = [load(tile.at[slot, rows], ROWS) for tile in self.shared["channel_tiles"]]
+
+        def scaled(sums: jax.Array, first: int) -> jax.Array:
+            tokens = pl.ds(first, sums.shape[1])
+            scale, *corrections = (
+                per_row(channel, sums.shape)
+                * per_column(load(tile.at[slot, tokens], COLUMNS), sums.shape)
+                for channel, tile in zip(channels, self.shared["token_tiles"], strict=True)
+            )
+            return functools.reduce(jnp.subtract, corrections, sums).astype(jnp.float32) * scale
+
+        return scaled
+
+    def compute_tile(self, turn: jax.Array) -> None:
+        kernel, first = self.kernel, turn * self.kernel.steps
+        runs, last = kernel.steps // kernel.run, first + kernel.steps - 1
+        zeros = plgpu.layout_cast(jnp.zeros(self.shape, jnp.float32), MATRIX)
+
+        def add_scaled(run: jax.Array, total: jax.Array) -> jax.Array:
+            sums, step = self.sum_run(first + run * kernel.run), first + (run + 1) * kernel.run - 1
+            total += self.scaler(step)(sums, 0)
+            plgpu.commit_smem()  # Orders the reads of scales before the copy engine's writes.
+            self.release(step)
+            return total
+
+        def carry(
+            run: jax.Array, state: tuple[jax.Array, jax.Array]
+        ) -> tuple[jax.Array, jax.Array]:
+            """Move the sum's leading bits to bfloat16. There is no room for a second float32."""
+            total = state[0].astype(jnp.float32) + self.sum_run(first + run * kernel.run, state[1])
+            self.release(first + (run + 1) * kernel.run - 1)
+            high = lax.bitcast_convert_type(
+                lax.bitcast_convert_type(total, jnp.int32) & -65536, jnp.float32
+            )
+            return high.astype(jnp.bfloat16), jnp.where(total == high, 0, total - high)
+
+        if kernel.scale_runs:
+            total = lax.fori_loop(np.int32(0), np.int32(runs), add_scaled, zeros)
+            return self.store(turn, lambda tokens: total[:, tokens])
+        high, low = None, None
+        if runs > 1:
+            high, low = lax.fori_loop(
+                np.int32(0), np.int32(runs - 1), carry, (zeros.astype(jnp.bfloat16), zeros)
+            )
+        sums = self.sum_run(first + (runs - 1) * kernel.run, low)
+        sums = sums if high is None else sums + high.astype(jnp.float32)
+        scaled = self.scaler(last)
+        self.store(turn, lambda tokens: scaled(sums[:, tokens], tokens.start))
+        self.release(last)
+
+    def store(self, turn: jax.Array, values: Callable[[slice], jax.Array]) -> None:
+        (row, token), size = self.corner(turn), self.kernel.y_tokens
+        starts = range(0, self.kernel.tokens, size)
+        for i, start in enumerate(starts):
+            # Only the buffer that was filled last may still be on its way out.
+            in_flight = _Y_BUFFERS - 1 if i or len(starts) % _Y_BUFFERS == 0 else 0
+            plgpu.wait_smem_to_gmem(in_flight, wait_read_only=True)
+            tile = self.shared["y_tiles"].at[self.side, i % _Y_BUFFERS]
+            store_transposed(tile, values(slice(start, start + size)).astype(tile.dtype))
+            plgpu.commit_smem()
+            window = pl.ds(token + start, size), pl.ds(row + 64 * self.side, 64)
+            plgpu.copy_smem_to_gmem(tile, self.y.at[window])

@@ -1,0 +1,90 @@
+"""Which products of two quantized operands have a kernel, and their operands in its form."""
+
+import functools
+import math
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxquant._contraction import Contraction
+from jaxquant._kernels import batching, device, eight_bit
+from jaxquant._kernels.eight_bit import TILE_K
+from jaxquant._parts import Parts
+from jaxquant._rows import Rows, rows_of, run_block
+
+NAME = "8-bit kernel"
+# The longest run, in stages. For fp8 it depends on how many bits of the result are kept.
+_INTEGER_RUN = 2**15 // TILE_K
+_FP8_RUN = {"bfloat16": 8, "float16": 2, "float32": 2}
+
+
+def why_not(x: Parts, weight: Parts, axes: Contraction) -> str | None:
+    a, b = x.layout.format, weight.layout.format
+    if not (a.bits == b.bits == 8 and a.kind == b.kind != "codebook"):
+        return f"the kernel takes two 8-bit integers or two 8-bit floats, not {a.name} and {b.name}"
+    length = axes.right.sizes(weight.shape)[2]
+    if length % 32:
+        return f"the contracted length {length} is not a multiple of 32"
+    for parts, side in ((x, axes.left), (weight, axes.right)):
+        if (group := run_block(parts, side)[1]) < length and group % TILE_K:
+            return f"groups of {group} along the contracted axes are not a multiple of {TILE_K}"
+        if parts.offset is not None and parts.offset.dtype != parts.layout.format.code_dtype:
+            return f"the kernel's offsets are codes, not {parts.offset.dtype}"
+    return None
+
+
+def product(
+    x: Parts, weight: Parts, axes: Contraction, dtype: np.dtype, interpret: bool
+) -> jax.Array:
+    multiply = functools.partial(_multiply, dtype, interpret)
+    y = batching.over_batch(multiply, rows_of(x, axes.left), rows_of(weight, axes.right))
+    return axes.unflatten(y, x.shape, weight.shape)
+
+
+def _multiply(dtype: np.dtype, interpret: bool, x: Rows, weight: Rows) -> jax.Array:
+    (m, k), n, is_integer = x.packed.shape, weight.packed.shape[0], x.format.kind == "integer"
+    steps, longest = math.ceil(k / TILE_K), _INTEGER_RUN if is_integer else _FP8_RUN[dtype.name]
+    groups = [rows.group // TILE_K for rows in (x, weight) if rows.group < k]
+    if groups:
+        run = max(r for r in range(1, longest + 1) if math.gcd(*groups) % r == 0)
+    else:
+        run = math.ceil(steps / math.ceil(steps / longest))
+    scale_runs = bool(groups) or (run < steps and (is_integer or dtype != jnp.bfloat16))
+
+    def per_run(array: jax.Array, rows: Rows) -> jax.Array:
+        """As (runs, rows), or as (1, rows) if all runs are alike."""
+        return array.T if rows.group >= k else jnp.repeat(array.T, rows.group // (run * TILE_K), 0)
+
+    def sums(codes: jax.Array) -> jax.Array:
+        codes = jnp.pad(codes, ((0, 0), (0, -k % (run * TILE_K))))
+        return codes.reshape(len(codes), -1, run * TILE_K).sum(-1, jnp.int32).T
+
+    (a, a_zero), (b, b_zero) = _signed(x), _signed(weight)
+    per_token, per_channel = ([per_run(r.scale.astype(jnp.float32), r)] for r in (x, weight))
+    # Σ (a - za)(b - zb) = Σ ab - za Σ b - zb Σ (a - za)
+    runs = math.ceil(steps / run)
+    if a_zero is not None:
+        a_zero = per_run(a_zero, x)[:runs]
+        per_token.append(a_zero)
+        per_channel.append(sums(b))
+    if b_zero is not None:
+        lengths = np.minimum(k - run * TILE_K * np.arange(runs, dtype=np.int32), run * TILE_K)
+        per_token.append(sums(a) - (0 if a_zero is None else a_zero * lengths[:, None]))
+        per_channel.append(per_run(b_zero, weight))
+
+    tiles = eight_bit.choose_tiles(m, n, 128 if scale_runs else 256, device.cores())
+    kernel = eight_bit.Kernel(m, n, k, run, scale_runs, *tiles, device.cores(), dtype, interpret)
+    return eight_bit.multiply(kernel, a, b, per_token, per_channel)
+
+
+def _signed(rows: Rows) -> tuple[jax.Array, jax.Array | None]:
+    """Codes in the tensor core's dtype, and int32 offsets to match."""
+    offset = None if rows.offset is None else rows.offset.astype(jnp.int32)
+    if rows.format.kind == "float":
+        return lax.bitcast_convert_type(rows.packed, jnp.dtype(rows.format.name)), None
+    if rows.format.signed:
+        return rows.packed, offset
+    assert offset is not None
+    return lax.bitcast_convert_type(rows.packed ^ 128, jnp.int8), offset - 128

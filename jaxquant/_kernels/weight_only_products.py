@@ -1,0 +1,101 @@
+"""Which float-times-quantized products have a kernel, and their operands in its form."""
+
+import dataclasses
+import functools
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxquant import _exact
+from jaxquant._contraction import Contraction
+from jaxquant._kernels import batching, decoding, device, planning, weight_only
+from jaxquant._parts import Parts
+from jaxquant._rows import Rows, rows_of, run_block
+
+NAME = "weight-only kernel"
+_LOADED = (jnp.bfloat16, jnp.float16, jnp.float32, jnp.float8_e4m3fn)
+
+
+def why_not(x: jax.Array, weight: Parts, axes: Contraction) -> str | None:
+    side, fmt = axes.right, weight.layout.format
+    length, group = side.sizes(weight.shape)[2], run_block(weight, side)[1]
+    if not decoding.applies(fmt):
+        return f"the kernel takes 4-bit formats, and 8-bit integers and floats, not {fmt.name}"
+    if side.order != weight.order or not side.contracted:
+        return (
+            f"the weight is stored along axes {weight.minor}, and contracted along "
+            f"{side.contracted}; give it blocks along the contracted axes alone"
+        )
+    # The copy engine needs rows of whole 16 bytes, and 4-bit codes must be interleaved.
+    last, multiple = (weight.shape[side.contracted[-1]], 32) if fmt.bits == 4 else (length, 16)
+    if last % multiple:
+        return f"the last contracted axis's length {last} is not a multiple of {multiple}"
+    if group < length and group % 16:
+        return f"groups of {group} are not a multiple of 16"
+    return None
+
+
+def product(
+    x: jax.Array, weight: Parts, axes: Contraction, dtype: np.dtype, interpret: bool
+) -> jax.Array:
+    side, factor = axes.right, None
+    if (top := weight.tensor_scale) is not None and side.sizes(top.shape)[1:] == (1, 1):
+        # The kernel applies this last, and so reads the 8-bit scales as they are.
+        batch = [n if axis in side.batch else 1 for axis, n in enumerate(weight.shape)]
+        factor = side.flatten(jnp.broadcast_to(top, batch))[:, 0]
+        weight = dataclasses.replace(weight, tensor_scale=None)
+    rows = rows_of(weight, side)
+    if rows.group < rows.length and rows.group % 256 and 256 % rows.group:
+        rows = rows.regrouped(math.gcd(rows.group, 256))
+    # The kernel reads scales in whichever order they lie, so that XLA transposes nothing.
+    groups_first = max(side.contracted) < min(side.free, default=weight.ndim)
+    multiply = functools.partial(_multiply, groups_first, dtype, interpret)
+    y = batching.over_batch(multiply, axes.left.flatten(x), (rows, factor))
+    return axes.unflatten(y, x.shape, weight.shape)
+
+
+def _multiply(
+    groups_first: bool, dtype: np.dtype, interpret: bool, x: jax.Array, weight: tuple[Rows, Any]
+) -> jax.Array:
+    if x.dtype == jnp.float32:
+        x, row_scale = _as_float16(x)
+        y = _multiply(groups_first, np.dtype(np.float32), interpret, x, weight)
+        return (y * row_scale).astype(dtype)
+    rows, factor = weight
+    scale, offset = rows.scale, rows.offset
+    if scale.dtype == jnp.float8_e8m0fnu:
+        scale = lax.bitcast_convert_type(scale, jnp.uint8)
+    float_offset = offset is not None and offset.dtype != rows.format.code_dtype
+    if offset is not None and float_offset and offset.dtype not in _LOADED:
+        offset = offset.astype(jnp.float32)
+    problem = planning.Problem(
+        m=x.shape[0],
+        n=rows.packed.shape[0],
+        k=rows.length,
+        bits=rows.format.bits,
+        group=rows.group,
+        float16=x.dtype == jnp.float16,
+        float_offset=float_offset,
+        out_bytes=dtype.itemsize,
+        cores=device.cores(),
+    )
+    plan = planning.plan(problem)
+    kernel = weight_only.Kernel(problem, plan, rows.format, groups_first, dtype, interpret)
+    parameters = tuple(p.T if groups_first else p for p in (scale, offset) if p is not None)
+    return weight_only.multiply(kernel, x, rows.packed, parameters, factor)
+
+
+def _as_float16(x: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """Each row at the top of float16's range, and the power of two that undoes it.
+
+    That keeps 11 bits, as the TF32 of JAX's default precision does, down to 2 ** -28 of a row's
+    largest element.
+    """
+    largest = jnp.max(jnp.abs(x), axis=1, keepdims=True)
+    exponent = jnp.clip((_exact.to_bits(largest) >> 23) - 14, 1, 253)
+    up, down = (lax.bitcast_convert_type(e << 23, jnp.float32) for e in (exponent, 254 - exponent))
+    return (x * down).astype(jnp.float16), up
