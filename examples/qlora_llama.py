@@ -97,7 +97,8 @@ def residuals(model: Llama, windows: jax.Array, shapes: Sequence[tuple[int, ...]
 
     A copy is known by its size, so it counts however it is transposed, reshaped or stacked.
     """
-    graph, adapters, frozen = nnx.split(model, nnx.LoRAParam, ...)
+    graph, state = nnx.split(model)
+    adapters, frozen = nnx.split_state(state, nnx.LoRAParam, ...)
 
     def backward_pass(adapters: Any, frozen: Any, windows: jax.Array) -> Any:
         return jax.vjp(lambda a: loss(nnx.merge(graph, a, frozen, copy=True), windows), adapters)[1]
