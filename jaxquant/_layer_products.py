@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxquant import _ranges, _usage
+from jaxquant import _ranges, _training, _usage
 from jaxquant._contraction import Contraction
 from jaxquant._ops import choice, products
 from jaxquant._ops.convolution import conv_general_dilated
@@ -22,6 +22,7 @@ from jaxquant._ops.quantization import fake_quantize, quantize_contracted
 from jaxquant._qtensor import QTensor
 from jaxquant._ranges import Range
 from jaxquant._recipe import Recipe, activation_scheme
+from jaxquant._scheme import Scheme
 from jaxquant._weights import Master
 
 
@@ -55,8 +56,12 @@ def dot_general(
         arguments = dimension_numbers, precision, preferred_element_type
         return products.dot_general(a, b, *arguments, out_sharding=out_sharding, **options)
 
-    summed = Contraction.of(dimension_numbers, x.shape, weight.shape).left.contracted
-    return _apply(multiply, recipe, inputs, x, weight, summed)
+    axes = Contraction.of(dimension_numbers, x.shape, weight.shape)
+    if recipe.gradients is None or not isinstance(weight, Master):
+        return _apply(multiply, recipe, inputs, x, weight, axes.left.contracted)
+    q, x = _quantize_input(recipe, inputs, x, axes.left.contracted)
+    y = multiply(q, weight.codes())
+    return _training.with_gradients(y, x, weight.array, recipe, axes, precision)
 
 
 def einsum(
@@ -73,6 +78,10 @@ def convolution(
     def multiply(a: Any, b: Any, **options: Any) -> jax.Array:
         return conv_general_dilated(a, b, *args, **(kwargs | options))
 
+    if recipe.gradients is not None and isinstance(weight, Master):
+        raise ValueError(
+            "a convolution has no 8-bit backward pass. Give it a rule without gradients=."
+        )
     ungrouped = dataclasses.replace(recipe, block=None)
     return _apply(multiply, ungrouped, inputs, x, weight, tuple(range(1, x.ndim)))
 
@@ -92,19 +101,34 @@ def _apply(
         x, weight = x.astype(common), weight.astype(common)
     if recipe.activations is None:
         return multiply(x, weight)
-    scheme = activation_scheme(recipe, x.shape, summed)
-    given = {} if inputs is None else vars(_ranges.parameters(inputs, scheme))
-
-    def rounded() -> jax.Array:
-        return fake_quantize(x, scheme, implementation=choice.lenient(), **given)
-
     if not isinstance(weight, QTensor):
-        return multiply(rounded(), weight)
-    q = quantize_contracted(lax.stop_gradient(x), scheme, summed, **given)
+        return multiply(_rounded(x, *_input_scheme(recipe, inputs, x, summed)), weight)
+    q, x = _quantize_input(recipe, inputs, x, summed)
     if _usage.is_recording():
         q = dataclasses.replace(q, _label=f"input of {_usage.name_of(weight)}")
+    return _with_gradient(multiply, multiply(q, weight), x, weight)
+
+
+def _input_scheme(
+    recipe: Recipe, inputs: Range | None, x: jax.Array, summed: tuple[int, ...]
+) -> tuple[Scheme, dict[str, Any]]:
+    """With the arguments of `quantize` that a static range decides."""
+    scheme = activation_scheme(recipe, x.shape, summed)
+    return scheme, {} if inputs is None else vars(_ranges.parameters(inputs, scheme))
+
+
+def _rounded(x: jax.Array, scheme: Scheme, given: dict[str, Any]) -> jax.Array:
+    return fake_quantize(x, scheme, implementation=choice.lenient(), **given)
+
+
+def _quantize_input(
+    recipe: Recipe, inputs: Range | None, x: jax.Array, summed: tuple[int, ...]
+) -> tuple[QTensor, jax.Array]:
+    """The codes of `x`, and the array that is to receive their gradient."""
+    scheme, given = _input_scheme(recipe, inputs, x, summed)
+    q = quantize_contracted(lax.stop_gradient(x), scheme, summed, **given)
     # A scale that is calibrated on x clips nothing, so the gradient passes without a saved x.
-    return _with_gradient(multiply, multiply(q, weight), rounded() if given else x, weight)
+    return q, _rounded(x, scheme, given) if given else x
 
 
 def _with_gradient(

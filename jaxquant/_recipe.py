@@ -22,10 +22,14 @@ class Recipe:
     Args:
         weights: the format, as `Scheme` takes it.
         group: the number of inputs that share a scale. None is one scale per output channel.
+            Where a weight has several contracted axes, a group is a box of them, and comes out
+            finer if no box has that size: 128 over (heads, 96) is 96.
         symmetric: False adds an offset to each group.
         activations: the format of the layer's input, or None to leave that float. Each call finds
             a float32 scale for each token, or for each example of a convolution.
         static: one scale for the whole input instead, from data or from a running range.
+        gradients: "float8_e5m2", "float8_e4m3fn" or "int8": the format of the output's gradient.
+            A prepared layer then runs its product and both backward products in 8 bits.
         learn_scale: train the weight's scales and offsets too, in a prepared layer.
         calibration: as in `Scheme`.
         scale_dtype: by default bfloat16 for groups, and else float32.
@@ -42,6 +46,7 @@ class Recipe:
     symmetric: bool = True
     activations: _formats.FormatName | None = None
     static: bool = False
+    gradients: _formats.FormatName | None = None
     learn_scale: bool = False
     calibration: str = "minmax"
     scale_dtype: Any = None
@@ -74,6 +79,36 @@ class Recipe:
         scheme = self._scheme(None)
         scale_dtype = None if self.scale_dtype is None else scheme.scale_dtype
         vars(self).update(weights=scheme.format, block=block, scale_dtype=scale_dtype)
+        if self.gradients is not None:
+            vars(self).update(gradients=_formats.canonical_name(self.gradients))
+            self._check_gradients()
+
+    def _check_gradients(self) -> None:
+        if self.gradients not in _GRADIENTS:
+            raise ValueError(
+                f"gradients must be one of {', '.join(_GRADIENTS)}; got {self.gradients!r}."
+            )
+        kind = _formats.lookup(self.gradients).kind
+        for field, name in (("weights", self.weights), ("activations", self.activations)):
+            if name is None or (_formats.lookup(name).kind, _formats.lookup(name).bits) != (
+                kind,
+                8,
+            ):
+                raise ValueError(
+                    f"gradients={self.gradients!r} are multiplied by the {field}, so those must be "
+                    f"8-bit {kind}s too; got {field}={name!r}. Start from "
+                    f"Recipe.named({'fp8' if kind == 'float' else 'w8a8'!r})."
+                )
+        if self.learn_scale:
+            raise ValueError(
+                "gradients= finds new scales for the backward pass, so learn_scale=True would "
+                "learn nothing. Remove either."
+            )
+        if self.group is not None or self.block is not None:
+            raise ValueError(
+                "gradients= takes one scale per channel in all three products. Remove "
+                + (f"block={self.block}." if self.group is None else f"group={self.group}.")
+            )
 
     @classmethod
     def named(cls, name: str, **changes: Any) -> "Recipe":
@@ -105,6 +140,7 @@ class Recipe:
         )
 
 
+_GRADIENTS = ("float8_e5m2", "float8_e4m3fn", "int8")
 _NAMED: dict[str, dict[str, Any]] = {
     "w8a16": {"weights": "int8"},
     "w4a16": {"weights": "int4", "group": 128, "symmetric": False},
@@ -116,6 +152,11 @@ _NAMED: dict[str, dict[str, Any]] = {
 }
 
 type Rules = Recipe | str | Mapping[str, Recipe | str | None]
+
+
+def for_serving(recipe: Recipe) -> Recipe:
+    """`recipe` without what only training uses."""
+    return dataclasses.replace(recipe, gradients=None, learn_scale=False)
 
 
 def weight_scheme(

@@ -90,6 +90,11 @@ class Master:
         """The fake-quantized values."""
         return _fake_quantize(self.array, self.learned, self.plan, jnp.dtype(dtype))
 
+    def codes(self) -> QTensor:
+        """What a converted layer holds. It passes no gradient."""
+        frozen = lax.stop_gradient((self.array, self.learned))
+        return _quantize(*frozen, self.plan).astype(self.dtype)
+
     def __getitem__(self, key: Any) -> jax.Array:
         return self.astype(self.dtype)[key]
 

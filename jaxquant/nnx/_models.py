@@ -10,7 +10,7 @@ from flax import nnx
 
 from jaxquant import _inputs, _ranges, _usage, _weights
 from jaxquant._ranges import Range
-from jaxquant._recipe import Recipe, Rules
+from jaxquant._recipe import Recipe, Rules, for_serving
 from jaxquant._weights import Learned, Plan
 from jaxquant.nnx import _hooks, _layers, _observing, _selection
 from jaxquant.nnx._observing import Forward
@@ -48,7 +48,7 @@ def quantize_model[M: nnx.Module](
                 f"{weight.name}: static=True needs data=, an iterable of batches on which to find "
                 "the range of its input. Without static, each call finds its own scales."
             )
-    fixed = [(weight, dataclasses.replace(rule, learn_scale=False)) for weight, rule in chosen]
+    fixed = [(weight, for_serving(rule)) for weight, rule in chosen]
     install(model, fixed, data, forward)
     for weight, _ in chosen:
         _freeze(weight)
@@ -142,7 +142,7 @@ def _freeze(weight: Weight) -> None:
     with _usage.named(weight.name):
         q = _weights.quantize_weight(weight.variable.get_value(), plan, learned, mask)
         variable = Quantized(q, **plain_metadata(weight.variable))
-        plan = dataclasses.replace(plan, recipe=dataclasses.replace(plan.recipe, learn_scale=False))
+        plan = dataclasses.replace(plan, recipe=for_serving(plan.recipe))
         for layer, role in weight.layers:
             running = _hooks.contents(_layers.hook_of(layer))[2]
             if running is not None:

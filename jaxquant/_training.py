@@ -1,0 +1,99 @@
+"""The backward pass of a product in 8 bits, for a recipe with `gradients`.
+
+A scale has to be constant along the axes that a product sums over, and each of the three products
+sums over other axes. So the input, the weight and the cotangent are each quantized twice, both
+times from their float values.
+"""
+
+import dataclasses
+import functools
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.custom_derivatives import SymbolicZero
+
+from jaxquant import _usage
+from jaxquant._contraction import Axes, Contraction
+from jaxquant._ops import choice, dispatch
+from jaxquant._ops.autodiff import Saved
+from jaxquant._ops.quantization import quantize_contracted
+from jaxquant._qtensor import QTensor
+from jaxquant._recipe import Recipe
+from jaxquant._scheme import Scheme
+
+_SUMMED_AT_ONCE = 32  # By a tensor core, in 8 bits.
+
+
+@dataclasses.dataclass(frozen=True)
+class _Backward:
+    recipe: Recipe
+    axes: Contraction
+    precision: Any
+    implementation: choice.Implementation  # JAX may trace either rule after its `with` has ended.
+
+
+def with_gradients(
+    y: jax.Array, x: jax.Array, weight: jax.Array, recipe: Recipe, axes: Contraction, precision: Any
+) -> jax.Array:
+    """`y`, which passes to `x` and `weight` the gradients of their product, computed in 8 bits."""
+    precision = tuple(precision) if isinstance(precision, list) else precision
+    how = _Backward(recipe, axes, precision, choice.resolve(None))
+    return _attach(how, y, _varying_like(x, y), _varying_like(weight, y))
+
+
+def _varying_like(operand: jax.Array, y: jax.Array) -> jax.Array:
+    """Under shard_map, this cast sums a replicated operand's gradient over the devices."""
+    own, wanted = (jax.typeof(a).manual_axis_type.varying for a in (operand, y))
+    return lax.pcast(operand, tuple(wanted - own), to="varying") if wanted - own else operand
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _attach(how: _Backward, y: jax.Array, x: jax.Array, weight: jax.Array) -> jax.Array:
+    return y
+
+
+def _forward(how: _Backward, y: Any, x: Any, weight: Any) -> tuple[jax.Array, Saved]:
+    """Save the input as codes, and the weight as it is, since that is in memory anyway."""
+    with choice.implementation(how.implementation):
+        tokens = how.axes.left.free
+        codes = _quantize(x.value, how.recipe.activations, tokens) if weight.perturbed else None
+    arrays = codes, weight.value if x.perturbed else None
+    return y.value, Saved(arrays, (x.value.dtype, weight.value.dtype))
+
+
+def _backward(how: _Backward, saved: Saved, dy: Any) -> tuple[None, Any, Any]:
+    if isinstance(dy, SymbolicZero):
+        return None, None, None
+    (x, weight), (x_dtype, weight_dtype) = saved.arrays, saved.static
+
+    def gradient(other: QTensor, axes: Contraction, dtype: Any) -> jax.Array:
+        operands = _quantize(dy, how.recipe.gradients, axes.left.contracted), other
+        if axes.swapped().result_order < axes.result_order:  # Spares transposing the result.
+            operands, axes = operands[::-1], axes.swapped()
+        return dispatch.product(*operands, axes, how.precision, dtype, None)
+
+    dx = dweight = None
+    with choice.implementation(how.implementation), _usage.named("a backward pass"):
+        if weight is not None:
+            codes = _quantize(weight, how.recipe.weights, how.axes.right.free)
+            dx = gradient(codes, how.axes.transposed(), x_dtype)
+        if x is not None:
+            dweight = gradient(x, how.axes.swapped().transposed(), weight_dtype)
+    return None, dx, dweight
+
+
+_attach.defvjp(_forward, _backward, symbolic_zeros=True)
+
+
+def _quantize(x: jax.Array, format: Any, summed: Axes) -> QTensor:
+    """One scale along `summed`. Zeros, which change no sum, fill those axes up for the kernel."""
+    lengths = [x.shape[axis] for axis in summed]
+    if summed and math.prod(lengths) % _SUMMED_AT_ONCE:
+        longest = summed[lengths.index(max(lengths))]
+        unit = _SUMMED_AT_ONCE // math.gcd(_SUMMED_AT_ONCE, math.prod(lengths) // max(lengths))
+        x = jnp.pad(x, [(0, -size % unit * (a == longest)) for a, size in enumerate(x.shape)])
+    block = tuple(None if axis in summed else 1 for axis in range(x.ndim))
+    return quantize_contracted(lax.stop_gradient(x), Scheme(format, block), summed)

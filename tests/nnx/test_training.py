@@ -1,0 +1,123 @@
+"""Recipes with `gradients=`."""
+
+import chex
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from flax import nnx
+
+import jaxquant as jq
+from jaxquant import testing
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*runs on XLA")
+INT8 = jq.Recipe.named("w8a8", gradients="int8")
+FP8 = jq.Recipe.named("fp8", gradients="float8_e5m2")
+X = jnp.asarray(testing.make_array("normal", (3, 7, 32)))
+
+
+def linear(**options):
+    return nnx.Linear(32, 64, use_bias=False, rngs=nnx.Rngs(0), **options)
+
+
+def loss(model, x):
+    # Far below what an 8-bit float holds without a scale.
+    return 1e-9 * jnp.sin(model(x)).sum()
+
+
+gradients = jax.jit(jax.grad(loss, (0, 1)))
+
+
+def assert_near(actual, expected, tolerance):
+    for a, b in zip(*map(jax.tree.leaves, (actual, expected)), strict=True):
+        assert (a.shape, a.dtype) == (b.shape, b.dtype)
+        assert np.linalg.norm(a - b) < tolerance * np.linalg.norm(b)
+
+
+@pytest.mark.parametrize(
+    ("model", "recipe", "tolerance"),
+    [
+        (linear, FP8, 0.1),
+        (lambda: nnx.Einsum("btd,thd->bht", (7, 5, 32), rngs=nnx.Rngs(0)), INT8, 0.02),
+    ],
+)
+def test_gradients_are_the_float_ones_within_rounding(model, recipe, tolerance):
+    assert_near(gradients(jq.nnx.prepare(model(), recipe), X), gradients(model(), X), tolerance)
+
+
+def test_linen_trains_what_it_serves():
+    layer = jq.linen.Dense(8, recipe=INT8)
+    variables = jax.jit(layer.init)(jax.random.key(0), X)
+    apply = jax.jit(layer.apply)
+    np.testing.assert_array_equal(apply(variables, X), apply(jq.convert_params(variables), X))
+
+    def gradient(layer):
+        return jax.jit(jax.grad(lambda p: (layer.apply({"params": p}, X) ** 2).sum()))
+
+    params = variables["params"]
+    assert_near(gradient(layer)(params), gradient(jq.linen.Dense(8))(params), 0.02)
+
+
+def test_conversion_forgets_gradients():
+    converted = jq.nnx.convert(jq.nnx.prepare(linear(), INT8))
+    chex.assert_trees_all_equal(converted, jq.nnx.quantize_model(linear(), "w8a8"))
+
+
+def test_all_three_products_are_8_bit_and_keep_the_forward_choice():
+    def on_kernels(model, x):
+        with jq.implementation("pallas"):
+            return jax.jit(loss)(model, x)
+
+    model = jq.nnx.prepare(linear(), FP8)
+    uses = jq.explain(jax.grad(on_kernels, (0, 1)), model, X)
+    assert {use.path for use in uses} == {"pallas"}
+    formats = sorted(use.scheme.format for use in uses)
+    assert formats == ["float8_e4m3fn"] * 4 + ["float8_e5m2"] * 2
+
+
+def test_the_input_is_saved_as_codes_and_only_for_the_weight():
+    model = jq.nnx.prepare(linear(), INT8)
+
+    def saved(fn):
+        leaves = jax.tree.leaves(jax.eval_shape(lambda: jax.vjp(fn, model, X)[1]))
+        return sorted((leaf.dtype.name, leaf.size) for leaf in leaves if leaf.size > 64)
+
+    assert saved(lambda m, x: m(x)) == [("float32", 32 * 64), ("int8", 3 * 32 * 32)]
+    assert saved(lambda _, x: model(x)) == [("float32", 32 * 64)]
+
+
+def test_a_static_range_stops_the_gradient_of_what_it_clips():
+    recipe = jq.Recipe.named("w8a8", gradients="int8", static=True)
+    model = jq.nnx.prepare(linear(), recipe, data=[X])
+    model.eval()
+    dx = jax.jit(jax.grad(loss, 1))(model, X.at[0, 0, 0].set(100))
+    assert dx[0, 0, 0] == 0 != dx[0, 0, 1]
+
+
+def test_a_replicated_weight_gets_a_replicated_gradient_under_shard_map():
+    mesh = jax.sharding.AbstractMesh((3,), ("data",), (jax.sharding.AxisType.Auto,))
+    specs = jax.P(), jax.P("data")
+    step = jax.shard_map(jax.grad(loss, (0, 1)), mesh=mesh, in_specs=specs, out_specs=specs)
+    assert "psum" in str(jax.make_jaxpr(step)(jq.nnx.prepare(linear(), FP8), X))
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"gradients": "int4"}, "gradients must be one of"),
+        ({"activations": None}, "activations=None"),
+        ({"gradients": "float8_e5m2"}, "8-bit floats too; got weights='int8'"),
+        ({"weights": "int4"}, "weights='int4'"),
+        ({"learn_scale": True}, "learn_scale"),
+        ({"group": 128}, "Remove group=128"),
+        ({"block": (128, 128)}, "Remove block"),
+    ],
+)
+def test_recipes_that_cannot_train_in_8_bits_are_refused(changes, message):
+    with pytest.raises(ValueError, match=message):
+        jq.Recipe.named("w8a8", **{"gradients": "int8", **changes})
+
+
+def test_a_convolution_is_refused_by_name():
+    with pytest.raises(ValueError, match="kernel: a convolution has no 8-bit backward"):
+        jax.eval_shape(jq.nnx.Conv(32, 4, 3, recipe=INT8, rngs=nnx.Rngs(0)).__call__, X)
