@@ -115,4 +115,5 @@ def effective_scale(
     scale = scale.astype(jnp.float32)
     product = scale * tensor_scale
     floor = jnp.sign(scale) * jnp.sign(tensor_scale) * _exact.TINY
+    floor += product - jax.lax.stop_gradient(product)  # A scale of zero still has a gradient.
     return jnp.where(jnp.abs(product) < _exact.TINY, floor, product).astype(dtype)

@@ -6,6 +6,9 @@ the offset, exactly, for two codes at once. 4-bit floats are shifted into place 
 codebook is looked up by permuting bytes.
 """
 
+import dataclasses
+import math
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -14,12 +17,53 @@ import numpy as np
 from jax import lax
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from jaxquant._contraction import Side
 from jaxquant._formats import Format
+from jaxquant._kernels.arithmetic import to_float32
 from jaxquant._kernels.registers import MATRIX, WORDS, assembly, per_row, split_words
+from jaxquant._parts import Parts
+from jaxquant._rows import Rows, run_block
 
 
-def applies(fmt: Format) -> bool:
-    return fmt.bits == 4 or (fmt.bits == 8 and fmt.kind != "codebook")
+def why_not(weight: Parts, side: Side) -> str | None:
+    """The reason that the weight's rows along `side.contracted` cannot be decoded, if any."""
+    fmt = weight.layout.format
+    length, group = side.sizes(weight.shape)[2], run_block(weight, side)[1]
+    if fmt.bits != 4 and (fmt.bits != 8 or fmt.kind == "codebook"):
+        return f"the kernel takes 4-bit formats, and 8-bit integers and floats, not {fmt.name}"
+    # The copy engine needs rows of whole 16 bytes, and 4-bit codes must be interleaved.
+    last, multiple = (weight.shape[side.contracted[-1]], 32) if fmt.bits == 4 else (length, 16)
+    if last % multiple:
+        return f"the packed axis's length {last} is not a multiple of {multiple}"
+    if group < length and group % 16:
+        return f"groups of {group} are not a multiple of 16"
+    return None
+
+
+def regrouped(rows: Rows) -> Rows:
+    """Rows in groups that no tile straddles."""
+    if rows.group < rows.length and rows.group % 256 and 256 % rows.group:
+        return rows.regrouped(math.gcd(rows.group, 256))
+    return rows
+
+
+def groups_come_first(side: Side) -> bool:
+    """Whether scales lie as (groups, rows). Kernels read either, so that XLA transposes nothing."""
+    return all(axis < free for axis in side.contracted for free in side.free)
+
+
+def parameters(rows: Rows, groups_first: bool) -> tuple[jax.Array, ...]:
+    """The scales and any offsets, in dtypes that `Group.of` takes."""
+    scale, offset = rows.scale, rows.offset
+    if scale.dtype == jnp.float8_e8m0fnu:
+        scale = lax.bitcast_convert_type(scale, jnp.uint8)
+    if offset is not None and offset.dtype not in (
+        rows.format.code_dtype,
+        jnp.bfloat16,
+        jnp.float16,
+    ):
+        offset = offset.astype(jnp.float32)
+    return tuple(p.T if groups_first else p for p in (scale, offset) if p is not None)
 
 
 def as_words(packed: jax.Array, fmt: Format) -> jax.Array:
@@ -40,6 +84,44 @@ def unit(fmt: Format, dtype: Any) -> float:
         return 1 / fmt.largest if fmt.kind == "codebook" else 1.0
     info = jnp.finfo(dtype)  # No finite factor lifts a subnormal all the way.
     return float(info.smallest_subnormal) * 2.0 ** (info.maxexp - 1)
+
+
+@dataclasses.dataclass(frozen=True)
+class Group:
+    """For each of 64 rows, in float32: the factor on what `decode` gives, and the offset."""
+
+    scale: jax.Array
+    offset: jax.Array
+
+    @classmethod
+    def of(
+        cls, fmt: Format, dtype: Any, scale: jax.Array, offset: jax.Array | None = None
+    ) -> "Group":
+        if scale.dtype == jnp.uint8:  # The bits of a float8_e8m0fnu, where 255 is NaN.
+            bits = scale.astype(jnp.int32)
+            scale = lax.bitcast_convert_type(bits << 23 | (bits + 1) >> 8, jnp.float32)
+        scale = to_float32(scale)
+        # Given a constant zero, the assembler spends an instruction on it in every multiply-add.
+        offset = 0 * scale if offset is None else offset.astype(jnp.float32)
+        return cls(scale * (1 / unit(fmt, dtype)), offset)
+
+
+def scaled(
+    ref: Any,
+    start: int,
+    fmt: Format,
+    groups: Sequence[Group],
+    column: int,
+    group: int,
+    interpret: bool,
+) -> jax.Array:
+    """64 columns of `ref` from `start`, in bfloat16. They begin at `column` of `groups`."""
+    size, pieces = min(group, 64), []
+    for i in range(0, 64, size):
+        own = groups[(column + i) // group]
+        values = decode(ref, start + i, size, fmt, own.offset, jnp.bfloat16, interpret)
+        pieces.append(values * per_row(own.scale.astype(jnp.bfloat16), values.shape))
+    return jnp.concatenate(pieces, 1)
 
 
 def decode(
@@ -95,7 +177,7 @@ def _floats(words: Any, fmt: Format, _: jax.Array, dtype: Any, interpret: bool) 
 
 def _entries(words: Any, fmt: Format, _: jax.Array, dtype: Any, interpret: bool) -> list[Any]:
     table = np.zeros(16, dtype)
-    table[: len(fmt.table)] = np.float32(fmt.table) * unit(fmt, dtype)
+    table[: len(fmt.table)] = np.array(fmt.table) * unit(fmt, dtype)
     # The entries' low bytes and their high bytes, each as four words.
     byte_tables = table.view(np.uint8).reshape(16, 2).T.copy().view(np.uint32).tolist()
 

@@ -111,12 +111,14 @@ def _cycles(problem: Problem, plan: Plan) -> float:
     """An estimate, with constants fitted to timings on an H100."""
     warpgroups = plan.row_warpgroups * plan.k_warpgroups
     # For 64 by 64 codes, on a busy multiprocessor, and in a warpgroup that has one to itself.
-    busy = max(90, 45 + 2 * plan.tokens)
-    per_tile = max(busy, (busy + 130) / warpgroups)
+    busy = max(125, 45 + 2 * plan.tokens)
+    per_tile = max(busy, (busy + 160) / warpgroups)
     compute = per_tile * plan.row_warpgroups * plan.tile_k / 64
-    step = max(compute, _stage_bytes(problem, plan) / 40)
+    # A shallow pipeline leaves the memory's latency bare.
+    waiting = 2200 / max(plan.stages - plan.k_warpgroups, 1) if plan.tokens > 32 else 0
+    step = max(compute, _stage_bytes(problem, plan) / 40, min(waiting, 1.5 * compute))
     fixed = (
-        4000 + 12 * plan.tokens + 100 * warpgroups + (1000 + 20 * plan.tokens) * (plan.split - 1)
+        4000 + 12 * plan.tokens + 100 * warpgroups + (1500 + 20 * plan.tokens) * (plan.split - 1)
     )
     blocks = math.ceil(problem.n / plan.rows) * math.ceil(problem.m / plan.tokens) * plan.split
     return math.ceil(blocks / problem.cores) * (fixed + step * plan.steps(problem.k))

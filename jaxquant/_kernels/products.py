@@ -7,13 +7,15 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxquant._contraction import Contraction
-from jaxquant._kernels import device, eight_bit_products, weight_only_products
+from jaxquant._kernels import device, eight_bit_products, transposed_products, weight_only_products
 from jaxquant._parts import Parts
 
 
 def _family(x: jax.Array | Parts, weight: Parts, axes: Contraction) -> Any:
     if isinstance(x, Parts):
         return eight_bit_products
+    if transposed_products.takes(weight, axes.following(weight.order)):
+        return transposed_products
     return weight_only_products
 
 

@@ -21,7 +21,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxquant._formats import Format
 from jaxquant._kernels import decoding
-from jaxquant._kernels.arithmetic import to_float32
+from jaxquant._kernels.decoding import Group
 from jaxquant._kernels.planning import Plan, Problem
 from jaxquant._kernels.registers import (
     MATRIX,
@@ -239,13 +239,13 @@ class _Block:
             plgpu.commit_smem()  # Orders this warpgroup's reads before the copy engine's writes.
             plgpu.barrier_arrive(self.shared["emptied"].at[self.slot(step)])
 
-    def read_group(self, group: Any) -> "_Group":
+    def read_group(self, group: Any) -> Group:
         rows = pl.ds(self.first_row + 64 * self.side, 64)
         index = (group, rows) if self.kernel.groups_first else (rows, group)
         loads = (load(p.at[index], ROWS) for p in self.parameters)
-        return _Group.of(self.unit, *loads)
+        return Group.of(self.kernel.format, self.x.dtype, *loads)
 
-    def await_stage(self, step: jax.Array) -> list["_Group"]:
+    def await_stage(self, step: jax.Array) -> list[Group]:
         """Wait for a stage's tiles, and read the parameters of its groups, if it has any."""
         kernel, slot, count = self.kernel, self.slot(step), self.kernel.groups_per_stage
         groups = []
@@ -257,14 +257,24 @@ class _Block:
             refs = (
                 t.at[slot, i, pl.ds(64 * self.side, 64)] for t in self.shared["parameter_tiles"]
             )
-            groups.append(_Group.of(self.unit, *(plgpu.load(r, layout=ROWS) for r in refs)))
+            groups.append(
+                Group.of(
+                    self.kernel.format, self.x.dtype, *(plgpu.load(r, layout=ROWS) for r in refs)
+                )
+            )
         return groups
 
+    def panel(self, step: jax.Array, column: int) -> tuple[Any, int]:
+        """This warpgroup's rows of the panel that holds a stage's column, and its place there."""
+        panel, start = divmod(column, self.kernel.panel)
+        return self.shared["code_tiles"].at[
+            self.slot(step), panel, pl.ds(64 * self.side, 64)
+        ], start
+
     def decode(self, step: jax.Array, start: int, size: int, offset: jax.Array) -> jax.Array:
-        kernel, (panel, start) = self.kernel, divmod(start, self.kernel.panel)
-        codes = self.shared["code_tiles"].at[self.slot(step), panel, pl.ds(64 * self.side, 64)]
+        kernel, dtype = self.kernel, self.x.dtype
         return decoding.decode(
-            codes, start, size, kernel.format, offset, self.x.dtype, kernel.interpret
+            *self.panel(step, start), size, kernel.format, offset, dtype, kernel.interpret
         )
 
     def x_tile(self, step: jax.Array, start: int, size: int) -> Any:
@@ -320,15 +330,14 @@ class _Block:
         # With many tokens, decoding the next weights has to overlap the last multiplication.
         overlap = plan.tokens > 32
 
-        def weights(step: jax.Array, start: int, groups: list[_Group]) -> jax.Array:
+        def weights(step: jax.Array, start: int, groups: list[Group]) -> jax.Array:
             if whole_row is not None:
                 return self.decode(step, start, 64, whole_row.offset)
-            size, pieces = min(kernel.problem.group, 64), []
-            for first in range(start, start + 64, size):
-                group = groups[first // kernel.problem.group]
-                scale = per_row(group.scale.astype(self.x.dtype), (64, size))
-                pieces.append(self.decode(step, first, size, group.offset) * scale)
-            return jnp.concatenate(pieces, 1)
+            codes, first = self.panel(step, start)
+            group = kernel.problem.group
+            return decoding.scaled(
+                codes, first, kernel.format, groups, start, group, kernel.interpret
+            )
 
         def scoped(accumulator: Any) -> jax.Array:
             def add_stage(step: jax.Array, _: None) -> None:
@@ -392,21 +401,3 @@ class _Block:
         columns = pl.ds(self.first_column + 64 * self.side, 64)
         plgpu.copy_smem_to_gmem(tile, self.outputs[0].at[self.tokens, columns])
         plgpu.wait_smem_to_gmem(0, wait_read_only=not self.kernel.interpret)
-
-
-@dataclasses.dataclass(frozen=True)
-class _Group:
-    """For each of 64 rows, in float32: the factor on what `decode` gives, and the offset."""
-
-    scale: jax.Array
-    offset: jax.Array
-
-    @classmethod
-    def of(cls, unit: float, scale: jax.Array, offset: jax.Array | None = None) -> "_Group":
-        if scale.dtype == jnp.uint8:  # The bits of a float8_e8m0fnu, where 255 is NaN.
-            bits = scale.astype(jnp.int32)
-            scale = lax.bitcast_convert_type(bits << 23 | (bits + 1) >> 8, jnp.float32)
-        scale = to_float32(scale)
-        # Given a constant zero, the assembler spends an instruction on it in every multiply-add.
-        offset = 0 * scale if offset is None else offset.astype(jnp.float32)
-        return cls(scale * (1 / unit), offset)

@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import math
 from typing import Any
 
 import jax
@@ -14,29 +13,19 @@ from jaxquant import _exact
 from jaxquant._contraction import Contraction
 from jaxquant._kernels import batching, decoding, device, planning, weight_only
 from jaxquant._parts import Parts
-from jaxquant._rows import Rows, rows_of, run_block
+from jaxquant._rows import Rows, rows_of
 
 NAME = "weight-only kernel"
-_LOADED = (jnp.bfloat16, jnp.float16, jnp.float32, jnp.float8_e4m3fn)
 
 
 def why_not(x: jax.Array, weight: Parts, axes: Contraction) -> str | None:
-    side, fmt = axes.right, weight.layout.format
-    length, group = side.sizes(weight.shape)[2], run_block(weight, side)[1]
-    if not decoding.applies(fmt):
-        return f"the kernel takes 4-bit formats, and 8-bit integers and floats, not {fmt.name}"
+    side = axes.right
     if side.order != weight.order or not side.contracted:
         return (
             f"the weight is stored along axes {weight.minor}, and contracted along "
             f"{side.contracted}; give it blocks along the contracted axes alone"
         )
-    # The copy engine needs rows of whole 16 bytes, and 4-bit codes must be interleaved.
-    last, multiple = (weight.shape[side.contracted[-1]], 32) if fmt.bits == 4 else (length, 16)
-    if last % multiple:
-        return f"the last contracted axis's length {last} is not a multiple of {multiple}"
-    if group < length and group % 16:
-        return f"groups of {group} are not a multiple of 16"
-    return None
+    return decoding.why_not(weight, side)
 
 
 def product(
@@ -48,12 +37,8 @@ def product(
         batch = [n if axis in side.batch else 1 for axis, n in enumerate(weight.shape)]
         factor = side.flatten(jnp.broadcast_to(top, batch))[:, 0]
         weight = dataclasses.replace(weight, tensor_scale=None)
-    rows = rows_of(weight, side)
-    if rows.group < rows.length and rows.group % 256 and 256 % rows.group:
-        rows = rows.regrouped(math.gcd(rows.group, 256))
-    # The kernel reads scales in whichever order they lie, so that XLA transposes nothing.
-    groups_first = max(side.contracted) < min(side.free, default=weight.ndim)
-    multiply = functools.partial(_multiply, groups_first, dtype, interpret)
+    rows = decoding.regrouped(rows_of(weight, side))
+    multiply = functools.partial(_multiply, decoding.groups_come_first(side), dtype, interpret)
     y = batching.over_batch(multiply, axes.left.flatten(x), (rows, factor))
     return axes.unflatten(y, x.shape, weight.shape)
 
@@ -66,12 +51,6 @@ def _multiply(
         y = _multiply(groups_first, np.dtype(np.float32), interpret, x, weight)
         return (y * row_scale).astype(dtype)
     rows, factor = weight
-    scale, offset = rows.scale, rows.offset
-    if scale.dtype == jnp.float8_e8m0fnu:
-        scale = lax.bitcast_convert_type(scale, jnp.uint8)
-    float_offset = offset is not None and offset.dtype != rows.format.code_dtype
-    if offset is not None and float_offset and offset.dtype not in _LOADED:
-        offset = offset.astype(jnp.float32)
     problem = planning.Problem(
         m=x.shape[0],
         n=rows.packed.shape[0],
@@ -79,13 +58,13 @@ def _multiply(
         bits=rows.format.bits,
         group=rows.group,
         float16=x.dtype == jnp.float16,
-        float_offset=float_offset,
+        float_offset=rows.offset is not None and rows.offset.dtype != rows.format.code_dtype,
         out_bytes=dtype.itemsize,
         cores=device.cores(),
     )
     plan = planning.plan(problem)
     kernel = weight_only.Kernel(problem, plan, rows.format, groups_first, dtype, interpret)
-    parameters = tuple(p.T if groups_first else p for p in (scale, offset) if p is not None)
+    parameters = decoding.parameters(rows, groups_first)
     return weight_only.multiply(kernel, x, rows.packed, parameters, factor)
 
 

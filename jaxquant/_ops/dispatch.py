@@ -115,7 +115,10 @@ def _backward(how: _Product, saved: list[Saved], dy: Any) -> tuple[Any, Any]:
             else float_dtype
         )
         if isinstance(other, Parts):
-            grad = _jitted(_Product(axes.transposed(), how.precision, dtype, "xla"), dy, other)
+            back = dataclasses.replace(how, axes=axes.transposed(), dtype=dtype)
+            if kernels.why_not(dy, other, back.axes, how.precision, dtype):
+                back = dataclasses.replace(back, path="xla")
+            grad = _jitted(back, dy, other)
         else:
             grad = xla.float_product(dy, other, axes.transposed(), how.precision, dtype)
         if float_dtype is not None:

@@ -138,6 +138,51 @@ def test_weight_stored_as_output_by_input(mode, block):
     exercise(mode, check, lambda x, q: q @ x.T, x, q)
 
 
+OTHER_FORMATS = [
+    ("nf4", 64, BF16, BF16),
+    ("float4_e2m1fn", 32, jnp.float8_e8m0fnu, BF16),
+    ("float4_e2m1fn", 16, jnp.float8_e4m3fn, BF16),
+    ("float8_e4m3fn", None, F32, BF16),
+    ("float8_e5m2", 128, F32, F16),
+    ("nf4", 64, BF16, F32),
+    ("int4", 16, BF16, F32),
+]
+
+
+@every_mode
+@pytest.mark.parametrize(("fmt", "group", "scale_dtype", "dtype"), OTHER_FORMATS)
+def test_other_formats_and_float32(mode, fmt, group, scale_dtype, dtype):
+    x, q = operands(3, 160, 64, fmt, group, dtype, scale_dtype=scale_dtype)
+    check_matmul(mode, x * np.float32([[1], [1e-20], [1e20]]) if dtype == F32 else x, q)
+
+
+@running_modes
+@pytest.mark.parametrize("dtype", [BF16, F16])
+@pytest.mark.parametrize("fmt", ["float4_e2m1fn", "float8_e4m3fn", tuple(np.arange(-8, 5) / 8)])
+def test_every_float_and_entry_decodes_exactly(mode, fmt, dtype):
+    x = testing.make_array("uniform", (64, 64)) ** 3 * 500
+    q = jq.quantize(x, jq.Scheme(fmt, (None, 1)), scale=1 if "8" in str(fmt)[:6] else 64).astype(
+        dtype
+    )
+    check = functools.partial(testing.assert_equal, expected=oracle.values(q))
+    exercise(mode, check, jq.matmul, np.eye(64, dtype=dtype), q)
+
+
+@every_mode
+@pytest.mark.parametrize(
+    ("m", "k", "n", "fmt", "group"),
+    [(3, 288, 200, "uint4", 32), (130, 96, 64, "int8", None), (770, 160, 70, "nf4", 64)],
+)
+def test_the_backward_pass_takes_the_transposed_kernel(mode, m, k, n, fmt, group):
+    (x, q), dy = operands(m, k, n, fmt, group), testing.make_array("normal", (m, n), dtype=BF16)
+
+    def backward(x, q, dy):
+        return jax.vjp(lambda x: x @ q, x)[1](dy)[0]
+
+    check = functools.partial(testing.assert_product, reference=oracle.matmul(dy, q.T))
+    exercise(mode, check, backward, x, q, dy)
+
+
 @running_modes
 def test_nan_stays_in_its_row_and_column(mode):
     x, q = operands(3, 320, 72)

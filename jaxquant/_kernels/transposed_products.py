@@ -1,0 +1,56 @@
+"""Which products across a weight's packed rows have a kernel, and their operands in its form."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxquant._contraction import Contraction, Side
+from jaxquant._kernels import batching, decoding, device, transposed
+from jaxquant._parts import Parts
+from jaxquant._rows import Rows, rows_of
+
+NAME = "transposed weight-only kernel"
+
+
+def _stored_side(axes: Contraction) -> Side:
+    return Side(axes.right.batch, axes.right.contracted, axes.right.free)
+
+
+def takes(weight: Parts, axes: Contraction) -> bool:
+    return bool(axes.right.free) and _stored_side(axes).order == weight.order != axes.right.order
+
+
+def why_not(x: jax.Array, weight: Parts, axes: Contraction) -> str | None:
+    if x.dtype != jnp.bfloat16:
+        return (
+            f"the weight is stored along its output axes {weight.minor}, and the kernel for that "
+            f"takes bfloat16 activations, not {x.dtype}; give it blocks along the contracted axes"
+        )
+    if weight.offset is not None and weight.offset.dtype != weight.layout.format.code_dtype:
+        return f"the transposed kernel's offsets are codes, not {weight.offset.dtype}"
+    return decoding.why_not(weight, _stored_side(axes))
+
+
+def product(
+    x: jax.Array, weight: Parts, axes: Contraction, dtype: np.dtype, interpret: bool
+) -> jax.Array:
+    side = _stored_side(axes)
+    multiply = functools.partial(_multiply, decoding.groups_come_first(side), dtype, interpret)
+    y = batching.over_batch(
+        multiply, axes.left.flatten(x), decoding.regrouped(rows_of(weight, side))
+    )
+    return axes.unflatten(y, x.shape, weight.shape)
+
+
+def _multiply(
+    groups_first: bool, dtype: np.dtype, interpret: bool, x: jax.Array, rows: Rows
+) -> jax.Array:
+    group = rows.group if rows.group < rows.length else max(rows.length, 128)
+    kernel = transposed.Kernel(
+        rows.format, rows.length, group, groups_first, device.cores(), interpret
+    )
+    return transposed.multiply(
+        kernel, dtype, x, rows.packed, decoding.parameters(rows, groups_first)
+    )

@@ -1,0 +1,79 @@
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jaxquant as jq
+from jaxquant import testing
+from jaxquant._kernels import device
+from jaxquant.testing import oracle
+from tests.kernels.modes import every_mode, exercise, running_modes
+
+BF16, F16, F32 = jnp.bfloat16, jnp.float16, jnp.float32
+E4M3, E5M2 = "float8_e4m3fn", "float8_e5m2"
+TOKEN, CHANNEL = (None,), (None, 1)
+affine = functools.partial(jq.Scheme, symmetric=False)
+
+
+def check(mode, m, k, n, left, right, dtype, kind="outliers", shift=0.0):
+    a, b = (
+        jq.quantize(testing.make_array(kind, shape, seed=seed) + np.float32(shift), scheme)
+        for seed, (shape, scheme) in enumerate([((m, k), left), ((k, n), right)])
+    )
+    # Integer sums are exact, so that only the scales and the result round.
+    tolerance = 1e-6 if dtype == F32 and "int" in left.format else None
+    compare = functools.partial(
+        testing.assert_product, reference=oracle.matmul(a, b), tolerance=tolerance
+    )
+    exercise(mode, compare, functools.partial(jq.matmul, preferred_element_type=dtype), a, b)
+
+
+@every_mode
+@pytest.mark.parametrize(
+    ("m", "k", "n", "left", "right", "dtype"),
+    [
+        (1, 576, 67, jq.Scheme("int8", TOKEN), jq.Scheme("int8", CHANNEL), F32),
+        (13, 160, 72, jq.Scheme("uint8"), affine("int8", CHANNEL), F32),
+        (40, 320, 64, affine("int8", (128,)), jq.Scheme("uint8", (256, 1)), F32),
+        (9, 1280, 64, jq.Scheme(E4M3, TOKEN), jq.Scheme(E4M3), BF16),
+        (3, 384, 64, jq.Scheme(E5M2, TOKEN), jq.Scheme(E4M3, CHANNEL), F16),
+        (33, 256, 130, jq.Scheme(E5M2, (128,)), jq.Scheme(E5M2, (128, 128)), BF16),
+    ],
+    ids=str,
+)
+def test_scales_and_offsets(mode, m, k, n, left, right, dtype):
+    check(mode, m, k, n, left, right, dtype)
+
+
+@every_mode
+def test_pairs_of_blocks_take_several_tiles_each(mode, monkeypatch):
+    monkeypatch.setattr(device, "cores", lambda: 2)
+    check(mode, 500, 384, 256, jq.Scheme("int8", TOKEN), jq.Scheme("int8", CHANNEL), BF16)
+
+
+@running_modes
+def test_vmap(mode):
+    a = testing.make_tensor("normal", (2, 3, 64), jq.Scheme("int8", TOKEN)).quantized
+    b = testing.make_tensor("normal", (64, 16), jq.Scheme("int8", CHANNEL)).quantized
+    compare = functools.partial(testing.assert_product, reference=oracle.matmul(a, b))
+    exercise(mode, compare, jax.vmap(jq.matmul, (0, None)), a, b)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [BF16, F32])
+@pytest.mark.parametrize("shift", [0, 1])
+@pytest.mark.parametrize(
+    ("m", "k", "n", "fmt"),
+    [
+        (8, 140_000, 64, "int8"),
+        (8, 140_000, 64, E4M3),
+        (1100, 4096, 4096, E4M3),
+        (2048, 1024, 5000, "uint8"),
+    ],
+)
+def test_long_sums_stay_accurate_even_if_every_term_is_positive(m, k, n, fmt, shift, dtype):
+    check(
+        "pallas", m, k, n, jq.Scheme(fmt, TOKEN), jq.Scheme(fmt, CHANNEL), dtype, "uniform", shift
+    )
