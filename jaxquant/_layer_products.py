@@ -26,12 +26,37 @@ from jaxquant._scheme import Scheme
 from jaxquant._weights import Master
 
 
+def check_promotion(original: Callable[[Any], Any], args: Any) -> None:
+    """Refuse a promotion that does more than cast the weight, since `promote` withholds that."""
+    at = _weight_index(args)
+    like = [x if x is None else jax.ShapeDtypeStruct(x.shape, x.dtype) for x in args]
+    jaxpr = jax.make_jaxpr(lambda *values: original(values))(*like).jaxpr
+    # Neither the input, which is the only argument before the weight, nor its result is None.
+    weight, dtypes = jaxpr.invars[at], []
+    only_casts = True
+    for equation in jaxpr.eqns:
+        if any(operand is weight for operand in equation.invars):
+            only_casts &= equation.primitive.name == "convert_element_type"
+            weight = equation.outvars[0]
+            dtypes.append(equation.params.get("new_dtype", args[at].dtype))
+    rounds = any(dtype.itemsize < 4 and dtype != dtypes[-1] for dtype in dtypes)
+    if rounds or not only_casts or jaxpr.outvars[at] is not weight:
+        raise ValueError(
+            "its layer's promote_dtype does more than cast it, which cannot be done to codes. "
+            "Apply that to the weight beforehand, or map it to None in the rules to keep it float."
+        )
+
+
+def _weight_index(args: Any) -> int:
+    return min(1, len(args) - 1)  # A lookup has no input.
+
+
 def promote(original: Callable[[Any], Any], args: Any) -> tuple[Any, ...]:
     """A layer's promotion of (input, weight, bias). A float weight stays uncast, for `Master`."""
     stand_ins = tuple(jnp.zeros((), x.dtype) if isinstance(x, QTensor) else x for x in args)
     promoted = list(original(stand_ins))
     if not any(isinstance(x, QTensor) for x in args):
-        at = min(1, len(args) - 1)  # A lookup has no input.
+        at = _weight_index(args)
         promoted[at] = args[at]
     return tuple(
         x.astype(new.dtype) if isinstance(x, QTensor) else new
@@ -104,8 +129,6 @@ def _apply(
     if not isinstance(weight, QTensor):
         return multiply(_rounded(x, *_input_scheme(recipe, inputs, x, summed)), weight)
     q, x = _quantize_input(recipe, inputs, x, summed)
-    if _usage.is_recording():
-        q = dataclasses.replace(q, _label=f"input of {_usage.name_of(weight)}")
     return _with_gradient(multiply, multiply(q, weight), x, weight)
 
 
@@ -128,7 +151,7 @@ def _quantize_input(
     scheme, given = _input_scheme(recipe, inputs, x, summed)
     q = quantize_contracted(lax.stop_gradient(x), scheme, summed, **given)
     # A scale that is calibrated on x clips nothing, so the gradient passes without a saved x.
-    return q, _rounded(x, scheme, given) if given else x
+    return _usage.as_input(q), _rounded(x, scheme, given) if given else x
 
 
 def _with_gradient(

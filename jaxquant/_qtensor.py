@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import PartitionSpec
 
-from jaxquant import _adopting, _codec, _indexing, _inputs, _rearranging
+from jaxquant import _adopting, _codec, _indexing, _inputs, _rearranging, _usage
 from jaxquant._blocks import Shape
 from jaxquant._formats import FormatName
 from jaxquant._layout import Layout
@@ -23,7 +23,8 @@ from jaxquant._scheme import Scheme, as_scheme
 @functools.partial(
     jax.tree_util.register_dataclass,
     data_fields=("packed", "scale", "offset", "tensor_scale"),
-    meta_fields=("dtype", "_layout", "_label"),
+    meta_fields=("dtype", "_layout"),
+    drop_fields=("_name",),
 )
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class QTensor:
@@ -50,7 +51,7 @@ class QTensor:
     tensor_scale: jax.Array | None
     dtype: np.dtype
     _layout: Layout
-    _label: str | None = None  # Set only inside `explain`, to follow a weight through a trace.
+    _name: str | None = None  # Of the variable that it was just read from, for errors.
 
     __array_ufunc__ = None  # Makes `numpy_array @ q` ask `__rmatmul__`.
 
@@ -107,6 +108,7 @@ class QTensor:
 
     def unpack(self) -> jax.Array:
         """One code per element, in the logical shape. Float formats give their float32 values."""
+        _usage.record(self, "unpack", "its codes are read")
         return _unpack(parts_of(self))
 
     def astype(self, dtype: Any) -> "QTensor":
@@ -175,11 +177,21 @@ class QTensor:
     def __rmatmul__(self, other: Any) -> jax.Array:
         return _matmul(other, self)
 
-    def __array__(self, *args: Any, **kwargs: Any) -> NoReturn:
-        raise TypeError(
+    def _refuse(self, *args: Any, **kwargs: Any) -> NoReturn:
+        message = (
             "A QTensor does not turn into an array by itself, because that would hide its cost. "
-            "Use jq.matmul, jq.einsum or jq.dot_general on it, or call jq.dequantize."
+            "Use @, jq.matmul, jq.einsum or jq.dot_general on it, or call jq.dequantize."
         )
+        if self._name is not None:
+            message = (
+                f"{self._name} is quantized, and the model uses it as an array. {message} To keep "
+                f"it float, put the rule {self._name!r}: None first."
+            )
+        raise TypeError(message)
+
+    __array__ = __neg__ = __abs__ = __pow__ = __rpow__ = __truediv__ = __rtruediv__ = _refuse
+    __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = _refuse
+    __lt__ = __le__ = __gt__ = __ge__ = sum = mean = max = min = _refuse
 
     def __repr__(self) -> str:
         try:
@@ -189,7 +201,7 @@ class QTensor:
         return f"QTensor({size}, dtype={self.dtype}, scheme={self._layout.scheme})"
 
     def _with(self, parts: Parts) -> "QTensor":
-        return from_parts(parts, self.dtype, self._label)
+        return from_parts(parts, self.dtype, self._name)
 
 
 def _matmul(a: Any, b: Any) -> jax.Array:
@@ -207,9 +219,9 @@ def _unpack(parts: Parts) -> jax.Array:
     return _codec.decode(parts.codes(), fmt) if fmt.kind == "float" else parts.codes()
 
 
-def from_parts(parts: Parts, dtype: np.dtype, label: str | None = None) -> QTensor:
+def from_parts(parts: Parts, dtype: np.dtype, name: str | None = None) -> QTensor:
     arrays = parts.packed, parts.scale, parts.offset, parts.tensor_scale
-    return QTensor(*arrays, dtype, parts.layout, label)
+    return QTensor(*arrays, dtype, parts.layout, name)
 
 
 def parts_of(q: QTensor) -> Parts:

@@ -70,7 +70,7 @@ def _backward(how: _Backward, saved: Saved, dy: Any) -> tuple[None, Any, Any]:
     (x, weight), (x_dtype, weight_dtype) = saved.arrays, saved.static
 
     def gradient(other: QTensor, axes: Contraction, dtype: Any) -> jax.Array:
-        operands = _quantize(dy, how.recipe.gradients, axes.left.contracted), other
+        operands = _usage.as_input(_quantize(dy, how.recipe.gradients, axes.left.contracted)), other
         if axes.swapped().result_order < axes.result_order:  # Spares transposing the result.
             operands, axes = operands[::-1], axes.swapped()
         return dispatch.product(*operands, axes, how.precision, dtype, None)
@@ -81,7 +81,7 @@ def _backward(how: _Backward, saved: Saved, dy: Any) -> tuple[None, Any, Any]:
             codes = _quantize(weight, how.recipe.weights, how.axes.right.free)
             dx = gradient(codes, how.axes.transposed(), x_dtype)
         if x is not None:
-            dweight = gradient(x, how.axes.swapped().transposed(), weight_dtype)
+            dweight = gradient(_usage.as_input(x), how.axes.swapped().transposed(), weight_dtype)
     return None, dx, dweight
 
 

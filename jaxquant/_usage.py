@@ -4,11 +4,15 @@ import contextlib
 import contextvars
 import dataclasses
 from collections.abc import Iterator
+from typing import Any
 
 import jax
+from jax.ad_checkpoint import checkpoint_name
 
-from jaxquant._qtensor import QTensor
 from jaxquant._scheme import Scheme
+
+# Texts that mark codes in the jaxpr: at the use with some index, and as a layer's input.
+USE, INPUT = "jaxquant use ", "jaxquant input"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -19,8 +23,10 @@ class Use:
         name: the weight's path in the arguments.
         shape: its shape at the point of use.
         scheme: its scheme.
-        path: "pallas", "interpret" or "xla" for a product; else "lookup", "dequantize" or "unused".
+        path: "pallas", "interpret" or "xla" for a product; else "lookup", "dequantize", "unpack"
+            or "unused".
         reason: the kernel that runs, or why none does.
+        is_weight: False for what a layer quantizes on its way to a product with a weight.
     """
 
     name: str
@@ -28,6 +34,7 @@ class Use:
     scheme: Scheme
     path: str
     reason: str
+    is_weight: bool = True
 
 
 _uses: contextvars.ContextVar[list[Use] | None] = contextvars.ContextVar("uses", default=None)
@@ -61,14 +68,22 @@ def named(name: str) -> Iterator[None]:
         _name.reset(token)
 
 
-def name_of(q: QTensor) -> str | None:
-    return q._label or _name.get()
+def name_of(q: Any) -> str | None:
+    return _name.get() or q._name
 
 
 def is_recording() -> bool:
     return _uses.get() is not None
 
 
-def record(q: QTensor, path: str, reason: str) -> None:
+def as_input[Q: Any](q: Q) -> Q:
+    """The QTensor `q`, marked as no weight."""
+    return dataclasses.replace(q, packed=checkpoint_name(q.packed, INPUT)) if is_recording() else q
+
+
+def record(q: Any, path: str, reason: str) -> None:
+    """Note a use of the QTensor `q`."""
     if (uses := _uses.get()) is not None:
+        # This is only ever traced. As an effect, it is not pruned as dead code under grad.
+        jax.debug.print(f"{USE}{len(uses)} {{}}", q.packed)
         uses.append(Use(name_of(q) or "(unnamed)", q.shape, q.scheme, path, reason))

@@ -48,11 +48,11 @@ class Plan:
     def stack_of(self, weight: Any) -> Shape:
         """The leading axes along which `weight` holds several layers."""
         count = weight.ndim - len(self.shape)
-        if weight.shape[count:] != self.shape:
+        if count and weight.shape[count:] != self.shape:
             raise ValueError(
                 f"its shape {weight.shape} does not end in its layer's {self.shape}. Layers may be "
-                "stacked only along leading axes (out_axes=0); else map this weight to None in the "
-                "rules."
+                "stacked only along leading axes (out_axes=0), and their sizes must be their "
+                "weight's; else map this weight to None in the rules."
             )
         return tuple(weight.shape[:count])
 

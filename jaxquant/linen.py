@@ -119,7 +119,7 @@ def _call(
             if fields[hook] is not None or fields[f"{hook}_cls"] is not None:
                 raise ValueError(f"recipe= would replace this layer's own {hook}. Remove either.")
             fields[hook] = functools.partial(_multiply, layer, product, rule.recipe, name)
-            fields["promote_dtype"] = functools.partial(_promote, layer.promote_dtype)
+            fields["promote_dtype"] = functools.partial(_promote, layer.promote_dtype, name)
         if isinstance(layer.get_variable("params", "kernel"), QTensor):
             if rule is None or rule.recipe is None:
                 raise ValueError("it is quantized, so its layer needs the recipe= that it had.")
@@ -128,8 +128,14 @@ def _call(
     return flax_layer(**fields)(x)
 
 
-def _promote(original: Callable[..., Any], *args: Any, **kwargs: Any) -> tuple[Any, ...]:
-    return _layer_products.promote(lambda values: original(*values, **kwargs), args)
+def _promote(original: Callable[..., Any], name: str, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
+    def promote(values: Any) -> Any:
+        return original(*values, **kwargs)
+
+    if original is not nn.dtypes.promote_dtype:
+        with _usage.named(name):
+            _layer_products.check_promotion(promote, args)
+    return _layer_products.promote(promote, args)
 
 
 def _multiply(

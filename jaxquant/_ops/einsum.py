@@ -66,6 +66,9 @@ def einsum(
     if not isinstance(subscripts, str):
         subscripts, operands = opt_einsum.parser.convert_interleaved_input((subscripts, *operands))
     values = [products.as_operand(f"operand {i}", x) for i, x in enumerate(operands)]
+    weak = [type(x) in (int, float) or getattr(x, "weak_type", False) for x in operands]
+    strong = products.result_dtype(None, *(v for v, w in zip(values, weak, strict=True) if not w))
+    values = [v.astype(strong) if w else v for v, w in zip(values, weak, strict=True)]
 
     def multiply(a: Any, b: Any, *options: Any) -> jax.Array:
         if products.any_quantized(None, a, b):

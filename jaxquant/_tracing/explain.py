@@ -3,6 +3,8 @@
 import collections
 import contextlib
 import dataclasses
+import functools
+import types
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -11,13 +13,14 @@ import numpy as np
 
 from jaxquant import _usage
 from jaxquant._qtensor import QTensor
+from jaxquant._tracing import sources
 from jaxquant._usage import Use
 
 
 class Explanation(Sequence[Use]):
     """The uses of each quantized weight. It prints as a table, and `summary` folds that.
 
-    Each item has a `name`, `shape`, `scheme`, `path` and `reason`.
+    Each item has a `name`, `shape`, `scheme`, `path`, `reason` and `is_weight`.
     """
 
     def __init__(self, uses: Sequence[Use]) -> None:
@@ -35,11 +38,12 @@ class Explanation(Sequence[Use]):
 
     def summary(self) -> str:
         """One line for each path and reason, with the number of weights that share it."""
-        names = collections.defaultdict(list)
+        names = collections.defaultdict(set)
         for use in self._uses:
-            names[use.path, use.reason].append(use.name)
+            if use.is_weight:
+                names[use.path, use.reason].add(use.name)
         lines = [
-            f"{path}: {group[0] if len(group) == 1 else f'{len(group)} weights'} ({reason})"
+            f"{path}: {min(group) if len(group) == 1 else f'{len(group)} weights'} ({reason})"
             for (path, reason), group in names.items()
         ]
         return "\n".join(lines) or _NONE
@@ -56,36 +60,67 @@ def _table(rows: Sequence[Sequence[str]]) -> str:
 def explain(fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Explanation:
     """For each quantized weight in `fn(*args, **kwargs)`: which kernel it takes, or why none.
 
-    `fn` is traced and not run, so arrays may be `jax.ShapeDtypeStruct`s. It may be a model itself.
-    Arguments that are not arrays stay Python values.
+    `fn` is traced and not run, so arrays may be `jax.ShapeDtypeStruct`s. It may be a model, or a
+    method of one. Arguments that are not arrays stay Python values.
 
     >>> params = {"w": jq.quantize(jnp.ones((64, 8)), jq.Scheme("int3", (32, 1)))}
     >>> [use] = jq.explain(lambda p, x: x @ p["w"], params, jnp.ones((1, 64)))
     >>> use.name, use.path
     ('w', 'xla')
     """
+    # A model has to be rebuilt inside the trace, or it could not update its state there.
+    while isinstance(fn, functools.partial):
+        args, kwargs = (*fn.args, *args), fn.keywords | kwargs
+        fn = fn.func
+    owner, method = (fn.__self__, fn.__func__) if isinstance(fn, types.MethodType) else (fn, None)
     paths_and_leaves, tree = jax.tree.flatten_with_path(
-        (fn, args, kwargs), lambda node: isinstance(node, QTensor)
+        (owner, args, kwargs), lambda node: isinstance(node, QTensor)
     )
-    weights = [(path, leaf) for path, leaf in paths_and_leaves if isinstance(leaf, QTensor)]
-    labelled: dict[int, QTensor] = {}
-    for name, (_, q) in zip(_names([path for path, _ in weights]), weights, strict=True):
-        labelled.setdefault(id(q), dataclasses.replace(q, _label=name))
-    leaves = [labelled.get(id(leaf), leaf) for _, leaf in paths_and_leaves]
+    found = [(path, leaf) for path, leaf in paths_and_leaves if isinstance(leaf, QTensor)]
+    weights: dict[int, tuple[str, QTensor]] = {}
+    for name, (_, q) in zip(_names([path for path, _ in found]), found, strict=True):
+        weights.setdefault(id(q), (name, q))
+    leaves = dict(enumerate(leaf for _, leaf in paths_and_leaves))
     kinds = QTensor | jax.Array | np.ndarray | jax.ShapeDtypeStruct
-    arrays = {i: leaf for i, leaf in enumerate(leaves) if isinstance(leaf, kinds)}
+    arrays = {i: leaf for i, leaf in leaves.items() if isinstance(leaf, kinds)}
 
     def call(arrays: dict[int, Any]) -> None:
-        fn, args, kwargs = jax.tree.unflatten(tree, (dict(enumerate(leaves)) | arrays).values())
-        fn(*args, **kwargs)
+        owner, args, kwargs = jax.tree.unflatten(tree, (leaves | arrays).values())
+        (owner if method is None else types.MethodType(method, owner))(*args, **kwargs)
 
-    with _on_their_device(arrays), _usage.recording() as uses:
-        jax.eval_shape(call, arrays)
+    with _on_their_device(arrays), _usage.recording() as notes:
+        jaxpr = jax.make_jaxpr(call)(arrays).jaxpr
+    inputs = [
+        (weights[id(array)][0],) if i == 0 and isinstance(array, QTensor) else ()  # The codes.
+        for array in arrays.values()
+        for i, _ in enumerate(jax.tree.leaves(array))
+    ]
+    uses = _named(notes, jaxpr, inputs)
     used = {use.name for use in uses}
-    for q in labelled.values():
-        if q._label is not None and q._label not in used:
-            uses.append(Use(q._label, q.shape, q.scheme, "unused", "no operation reads it"))
+    for name, q in weights.values():
+        if name not in used:
+            uses.append(Use(name, q.shape, q.scheme, "unused", "no operation reads it"))
     return Explanation(list(dict.fromkeys(uses)))
+
+
+def _named(notes: list[Use], jaxpr: Any, inputs: Sequence[sources.Names]) -> list[Use]:
+    """The notes, once for each weight that reaches them. One that none reaches keeps its name."""
+    found: list[tuple[int, sources.Names]] = []
+    sources.follow(jaxpr, inputs, found)
+    # A mark is lost in a trace that JAX discards, and most of those it repeats.
+    seen = {notes[index] for index, _ in found}
+    found += [(index, ()) for index, note in enumerate(notes) if note not in seen]
+    uses = []
+    for at, (index, names) in enumerate(found):
+        note = notes[index]
+        if _usage.INPUT in names:
+            # A product notes its weight right after its input.
+            others = next((own for i, own in found[at:] if i == index + 1), ())
+            weight = next((name for name in others if name != _usage.INPUT), note.name)
+            uses.append(dataclasses.replace(note, name=f"input of {weight}", is_weight=False))
+        else:
+            uses += [dataclasses.replace(note, name=name) for name in names or [note.name]]
+    return uses
 
 
 def _names(paths: Sequence[Any]) -> list[str]:

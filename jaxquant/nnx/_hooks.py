@@ -24,6 +24,7 @@ class Product:
 
     function: Callable[..., jax.Array]
     plan: Plan
+    frozen: bool
     # Left out of comparisons, so that layers that are alike share one trace and can be stacked.
     name: str = dataclasses.field(compare=False)
 
@@ -59,14 +60,20 @@ def _multiply(hook: Hook, args: tuple[Any, ...], kwargs: dict[str, Any]) -> jax.
     at = int(isinstance(args[0], str))  # einsum's subscripts stand before its operands.
     (x, weight), recipe, inputs = args[at : at + 2], product.plan.recipe, None
     with _usage.named(product.name):
-        weight = _operand(weight, x.dtype, product.plan, learned)
+        weight = _operand(weight, x.dtype, product, learned)
         if running is not None:
             scheme = activation_scheme(recipe, x.shape, ())
             inputs = running.advance(x, scheme, product.name, isinstance(weight, QTensor) or None)
         return product.function(recipe, inputs, *args[:at], x, weight, *args[at + 2 :], **kwargs)
 
 
-def _operand(weight: Any, dtype: Any, plan: Plan, learned: Learned) -> QTensor | Master:
+def _operand(weight: Any, dtype: Any, product: Product, learned: Learned) -> QTensor | Master:
+    plan = product.plan
+    if product.frozen and not isinstance(weight, QTensor):
+        raise TypeError(
+            "it was quantized, and now holds a float array. Load float weights into the float "
+            "model, and quantize that again."
+        )
     if len(weight.shape) != len(plan.shape):
         raise ValueError(
             f"this layer's weight needs {len(plan.shape)} axes, and has shape {weight.shape}. "
@@ -97,7 +104,7 @@ class QuantizedEmbed(nnx.Embed):
         with _usage.named(product.name):
             if not jnp.issubdtype(inputs.dtype, jnp.integer):
                 raise ValueError(f"ids must be integers, got {inputs.dtype}.")
-            weight = _operand(table, self.dtype or table.dtype, product.plan, learned)
+            weight = _operand(table, self.dtype or table.dtype, product, learned)
             if isinstance(weight, QTensor):
                 _usage.record(weight, "lookup", "only the rows that are asked for are dequantized")
                 rows = dequantization.take_rows(weight, inputs)

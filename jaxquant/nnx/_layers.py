@@ -1,12 +1,16 @@
 """What we know of each of Flax's layers: where its weight is, how it is used, and its hooks."""
 
 import dataclasses
+import functools
+import itertools
+import warnings
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
+from flax.nnx.nn import dtypes
 from jax import lax
 
 from jaxquant import _layer_products
@@ -87,7 +91,41 @@ def is_hooked(layer: Any) -> bool:
     return isinstance(hook_of(layer), _hooks.Product | _hooks.StatefulProduct)
 
 
-def make_ready(layer: Any) -> None:
+def check_stack(layer: Any, name: str, plan: Plan, stack: Shape) -> None:
+    """Where a stack is as long as an axis of its weight, the shape does not say which is which."""
+    shape = stack + plan.shape
+    ways = itertools.combinations(range(len(shape)), len(plan.shape))
+    fitting = sum(tuple(shape[a] for a in kept) == plan.shape for kept in ways)
+    if fitting == 1 or max(stack) == 1:
+        return
+    bias = getattr(getattr(layer, "bias", None), "shape", ())
+    stacked = [a for a, size in enumerate(bias) if size in stack] if len(bias) > 1 else []
+    if stacked and stacked[0] != 0:
+        raise ValueError(
+            f"its bias of shape {bias} shows layers that are stacked on axis {stacked[0]}. Stack "
+            "them along leading axes (out_axes=0), or map this weight to None in the rules."
+        )
+    if stacked != list(range(len(stack))):
+        warnings.warn(
+            f"{name}: shape {shape} does not show along which axis its layers are stacked. It is "
+            "taken to be the first, and results are wrong if it is another.",
+            stacklevel=4,
+        )
+
+
+def _check_promotion(layer: Any, plan: Plan, dtype: Any) -> None:
+    if layer.promote_dtype is dtypes.promote_dtype:
+        return
+    x = jax.ShapeDtypeStruct((1, *(plan.shape[a] for a in plan.axes.contracted)), dtype)
+    weight = jax.ShapeDtypeStruct(plan.shape, dtype)
+    promote = functools.partial(layer.promote_dtype, dtype=layer.dtype)
+    if isinstance(layer, nnx.Embed):
+        _layer_products.check_promotion(functools.partial(promote, inexact=False), (weight,))
+    else:
+        _layer_products.check_promotion(promote, (x, weight, layer.bias))
+
+
+def make_ready(layer: Any, plan: Plan, dtype: Any) -> None:
     """Make a float layer pass its weight, float or quantized, to a hook as it is."""
     slot = _slot(layer)
     if hook_of(layer) not in (None, *slot.plain) or getattr(layer, "dot_general_cls", None):
@@ -95,16 +133,17 @@ def make_ready(layer: Any) -> None:
             f"its layer has its own {slot.attribute}, which quantizing would replace. Remove that, "
             "or keep this weight in float with a rule that maps it to None."
         )
+    _check_promotion(layer, plan, dtype)
     layer.promote_dtype = _hooks.PromoteDtype(layer.promote_dtype)
     if isinstance(layer, nnx.Embed):
         object.__setattr__(layer, "__class__", _hooks.embed_class(type(layer)))
 
 
 def set_hook(
-    layer: Any, name: str, plan: Plan, learned: Learned, inputs: RunningRange | None
+    layer: Any, name: str, plan: Plan, learned: Learned, inputs: RunningRange | None, frozen: bool
 ) -> None:
     slot = _slot(layer)
-    product = _hooks.Product(slot.ours, plan, name)
+    product = _hooks.Product(slot.ours, plan, frozen, name)
     if learned.scale is None and inputs is None:
         setattr(layer, slot.attribute, nnx.static(product))
     else:

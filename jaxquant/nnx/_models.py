@@ -1,22 +1,20 @@
 """Quantizing a whole model, at once or by way of training."""
 
+import contextlib
 import dataclasses
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
-import jax
-import jax.numpy as jnp
 from flax import nnx
 
-from jaxquant import _inputs, _ranges, _usage, _weights
+from jaxquant import _ranges, _usage, _weights
 from jaxquant._ranges import Range
 from jaxquant._recipe import Recipe, Rules, for_serving
 from jaxquant._weights import Learned, Plan
-from jaxquant.nnx import _hooks, _layers, _observing, _selection
+from jaxquant.nnx import _copying, _hooks, _layers, _observing, _selection, _variables
 from jaxquant.nnx._observing import Forward
 from jaxquant.nnx._running import FakeQuantize, RunningRange
 from jaxquant.nnx._selection import Weight
-from jaxquant.nnx._variables import Quantized, plain_metadata
 
 
 def quantize_model[M: nnx.Module](
@@ -40,19 +38,19 @@ def quantize_model[M: nnx.Module](
     >>> small.layers[0].kernel.nbytes, small(jnp.ones((1, 256))).shape
     (8576, (1, 64))
     """
-    model = _clone(model, "quantize_model")
-    chosen = _selection.select(model, recipe)
-    for weight, rule in chosen:
-        if rule.static and data is None:
-            raise ValueError(
-                f"{weight.name}: static=True needs data=, an iterable of batches on which to find "
-                "the range of its input. Without static, each call finds its own scales."
-            )
-    fixed = [(weight, for_serving(rule)) for weight, rule in chosen]
-    install(model, fixed, data, forward)
-    for weight, _ in chosen:
-        _freeze(weight)
-    return _with_own_arrays(model)
+    with _copy_of(model, "quantize_model") as model:
+        chosen = _selection.select(model, recipe)
+        for weight, rule in chosen:
+            if rule.static and data is None:
+                raise ValueError(
+                    f"{weight.name}: static=True needs data=, an iterable of batches on which to "
+                    "find the range of its input. Without static, each call finds its own scales."
+                )
+        fixed = [(weight, for_serving(rule)) for weight, rule in chosen]
+        install(model, fixed, data, forward)
+        for weight, _ in chosen:
+            _freeze(weight)
+    return model
 
 
 def prepare[M: nnx.Module](
@@ -69,9 +67,9 @@ def prepare[M: nnx.Module](
     >>> gradients["kernel"].shape
     (256, 64)
     """
-    model = _clone(model, "prepare")
-    install(model, _selection.select(model, recipe), data, forward)
-    return _with_own_arrays(model)
+    with _copy_of(model, "prepare") as model:
+        install(model, _selection.select(model, recipe), data, forward)
+    return model
 
 
 def convert[M: nnx.Module](model: M) -> M:
@@ -83,22 +81,22 @@ def convert[M: nnx.Module](model: M) -> M:
     >>> jq.nnx.convert(training).kernel.nbytes
     8576
     """
-    model = _clone(model, "convert")
-    weights = _selection.prepared(model)
-    ranges = [
-        (path, node) for path, node in nnx.iter_graph(model) if isinstance(node, FakeQuantize)
-    ]
-    if not weights and not ranges:
-        raise ValueError(
-            f"This {type(model).__name__} has no prepared layer to convert. Call jq.nnx.prepare "
-            "first, or jq.nnx.quantize_model to quantize without training."
-        )
-    for weight in weights:
-        _freeze(weight)
-    for path, layer in ranges:
-        with _usage.named("/".join(map(str, path)) or "FakeQuantize"):
-            layer.seen = _ranges.final(layer.current()).seen
-    return _with_own_arrays(model)
+    with _copy_of(model, "convert") as model:
+        weights = _selection.prepared(model)
+        ranges = [
+            (path, node) for path, node in nnx.iter_graph(model) if isinstance(node, FakeQuantize)
+        ]
+        if not weights and not ranges:
+            raise ValueError(
+                f"This {type(model).__name__} has no prepared layer to convert. Call "
+                "jq.nnx.prepare first, or jq.nnx.quantize_model to quantize without training."
+            )
+        for weight in weights:
+            _freeze(weight)
+        for path, layer in ranges:
+            with _usage.named("/".join(map(str, path)) or "FakeQuantize"):
+                layer.seen = _ranges.final(layer.current()).seen
+    return model
 
 
 def install(
@@ -111,10 +109,14 @@ def install(
     plans = []
     for weight, recipe in chosen:
         # A table that is also a Linear's kernel is laid out for that product.
-        _, role = min(weight.layers, key=lambda use: isinstance(use[0], nnx.Embed))
-        plan = Plan(recipe, role.shape, role.axes)
+        layer, role = min(weight.layers, key=lambda use: isinstance(use[0], nnx.Embed))
+        array = weight.variable.get_value()
+        # Flax goes by the array too, which may have been replaced by one of another size.
+        plan = Plan(recipe, array.shape if array.ndim == len(role.shape) else role.shape, role.axes)
         with _usage.named(weight.name):
-            plans.append((weight, plan, plan.stack_of(weight.variable.get_value())))
+            stack = plan.stack_of(array)
+            _layers.check_stack(layer, weight.name, plan, stack)
+        plans.append((weight, plan, stack))
     static = [
         (layer, weight.name, stack)
         for weight, plan, stack in plans
@@ -129,8 +131,8 @@ def install(
         for layer, _ in weight.layers:
             running = RunningRange(ranges[id(layer)]) if plan.recipe.static else None
             with _usage.named(weight.name):
-                _layers.make_ready(layer)
-            _layers.set_hook(layer, weight.name, plan, learned, running)
+                _layers.make_ready(layer, plan, weight.variable.dtype)
+            _layers.set_hook(layer, weight.name, plan, learned, running, frozen=False)
 
 
 def _freeze(weight: Weight) -> None:
@@ -141,7 +143,7 @@ def _freeze(weight: Weight) -> None:
     mask = _layers.mask_of(first)
     with _usage.named(weight.name):
         q = _weights.quantize_weight(weight.variable.get_value(), plan, learned, mask)
-        variable = Quantized(q, **plain_metadata(weight.variable))
+        variable = _variables.in_place_of(weight.variable, q, weight.name)
         plan = dataclasses.replace(plan, recipe=for_serving(plan.recipe))
         for layer, role in weight.layers:
             running = _hooks.contents(_layers.hook_of(layer))[2]
@@ -151,23 +153,19 @@ def _freeze(weight: Weight) -> None:
                 if not isinstance(layer, nnx.Embed) or _ranges.is_seen(inputs):
                     inputs = _ranges.final(inputs)
                 running = RunningRange(inputs, use_running_average=True)
-            _layers.set_hook(layer, weight.name, plan, Learned(), running)
+            _layers.set_hook(layer, weight.name, plan, Learned(), running, frozen=True)
             setattr(layer, role.attribute, variable)
             if mask is not None:
                 layer.mask = None
 
 
-def _clone[M: nnx.Module](model: M, function: str) -> M:
+@contextlib.contextmanager
+def _copy_of[M: nnx.Module](model: M, function: str) -> Iterator[M]:
+    """A copy to change, which afterwards shares nothing with `model`."""
     if not isinstance(model, nnx.Module):
         raise TypeError(f"{function} takes an nnx.Module, got {type(model).__name__}.")
-    return nnx.clone(model)
-
-
-def _with_own_arrays[M: nnx.Module](model: M) -> M:
-    """Copy what stayed float, so that donating one model's arrays cannot delete the other's."""
-    for _, node in nnx.iter_graph(model):
-        if isinstance(node, nnx.Variable):
-            value = node.get_raw_value()
-            if isinstance(value, jax.Array) and _inputs.is_concrete(value):
-                node.set_raw_value(jnp.copy(value))
-    return model
+    copy = _copying.clone(model)
+    before = _copying.nodes(copy)
+    yield copy
+    _copying.rebind(copy, before)
+    _copying.separate_arrays(copy, model)

@@ -13,6 +13,7 @@ from flax import nnx
 from jaxquant import _ranges, _usage
 from jaxquant._blocks import Shape
 from jaxquant._ranges import Range
+from jaxquant.nnx import _copying
 
 type Forward = Callable[[Any, Any], Any]
 
@@ -76,7 +77,7 @@ def observe(
             f"data must be an iterable of batches, got {type(data).__name__}. For one, pass [x]."
         )
     paths = {id(node): path for path, node in nnx.iter_graph(model)}
-    probe = nnx.clone(model)
+    probe = _copying.clone(model)
     probe.eval()
     copies: dict[Any, Any] = dict(nnx.iter_graph(probe))
     logs = [_Log(name, stack) for _, name, stack in layers]

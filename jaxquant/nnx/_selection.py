@@ -5,6 +5,8 @@ import math
 import warnings
 from typing import Any
 
+import jax
+import numpy as np
 from flax import nnx
 
 from jaxquant import _recipe
@@ -22,7 +24,7 @@ _PREPARED = "it is already prepared, and jq.nnx.convert gives it its codes"
 class Weight:
     """A variable, with every path that reaches it and every layer that multiplies by it."""
 
-    variable: nnx.Variable[Any]
+    variable: Any
     paths: list[str]
     layers: list[tuple[Any, Role]] = dataclasses.field(default_factory=list)
     obstacle: str | None = None
@@ -111,7 +113,7 @@ def _weights(model: nnx.Module) -> list[Weight]:
 
     weights = []
     for path, node in nodes.items():
-        if not isinstance(node, nnx.Param | Quantized):
+        if not isinstance(node, nnx.Variable | jax.Array | np.ndarray):
             continue
         paths = every_path(path)
         weight = Weight(node, ["/".join(map(str, p)) for p in paths])
@@ -120,9 +122,13 @@ def _weights(model: nnx.Module) -> list[Weight]:
             layer = nodes.get(tuple(parent))
             if (role := role_of(layer)) and role.attribute == attribute:
                 weight.layers.append((layer, role))
+        if not weight.layers and not isinstance(node, nnx.Param | Quantized):
+            continue
         above = [nodes.get(p[:i]) for p in paths for i in range(len(p))]
         if isinstance(node, Quantized):
             weight.obstacle = "it is already quantized, and only the float model can be quantized"
+        elif not isinstance(node, nnx.Variable):
+            weight.obstacle = "it is a plain array, and has to be in an nnx.Param"
         elif weight.layers and len(weight.layers) < len(holders):
             weight.obstacle = "it is shared with a module that would use it as a float array"
         elif weight.layers and any(isinstance(n, nnx.WeightNorm | nnx.SpectralNorm) for n in above):

@@ -1,5 +1,7 @@
 import jax
 import jax.numpy as jnp
+import pytest
+from flax import nnx
 
 import jaxquant as jq
 
@@ -50,3 +52,30 @@ def test_cpu_arrays_are_explained_by_their_device():
 
 def test_a_function_without_quantized_weights_says_so():
     assert "No quantized weight" in str(jq.explain(jnp.matmul, X, X.T))
+
+
+@pytest.mark.parametrize(
+    "fn",
+    [
+        lambda a, b: X @ jax.lax.cond(X[0, 0] > 0, lambda: a, lambda: b),
+        lambda a, b: X @ jax.tree.map(lambda *leaves: jnp.stack(leaves), a, b),
+        lambda a, b: X @ jq.concatenate([a, b], 1),
+        lambda a, b: (a.unpack(), b.T.unpack()),
+        lambda a, b: jax.grad(jax.jit(lambda x: (x @ a @ b).sum()))(X),
+        lambda a, b: jax.grad(jax.checkpoint(lambda x: (x @ a @ b).sum()))(X),
+        lambda a, b: jax.lax.while_loop(lambda x: x[0, 0] > 0, lambda x: x @ a @ b, X),
+    ],
+)
+def test_weights_are_followed_wherever_their_codes_go(fn):
+    uses = jq.explain(fn, a=weight(), b=weight())
+    assert {use.name for use in uses} == {"a", "b"}
+    assert "unused" not in {use.path for use in uses}
+
+
+def test_a_method_may_update_state_and_inputs_are_not_counted_as_weights():
+    rngs = nnx.Rngs(0)
+    layers = [nnx.Linear(64, 64, rngs=rngs) for _ in range(2)]
+    small = jq.nnx.quantize_model(nnx.Sequential(*layers, nnx.BatchNorm(64, rngs=rngs)), "w8a8")
+    uses = jq.explain(small.__call__, X)
+    assert [use.name for use in uses[:2]] == ["input of layers/0/kernel", "layers/0/kernel"]
+    assert ": 2 weights" in uses.summary()

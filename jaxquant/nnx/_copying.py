@@ -1,0 +1,147 @@
+"""A copy of a model that shares nothing with it. `nnx.clone` shares functions and arrays."""
+
+import functools
+import types
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+
+from jaxquant import _inputs
+
+type Nodes = dict[tuple[Any, ...], Any]
+
+
+def nodes(model: nnx.Module) -> Nodes:
+    return {path: node for path, node in nnx.iter_graph(model) if _is_node(node)}
+
+
+def _is_node(value: Any) -> bool:
+    return isinstance(value, nnx.Pytree | nnx.Variable)
+
+
+def clone[M: nnx.Module](model: M) -> M:
+    """`nnx.clone`, in which stored methods and functions call the copy's layers."""
+    copy = nnx.clone(model)
+    rebind(copy, nodes(model))
+    return copy
+
+
+def rebind(model: nnx.Module, old: Nodes) -> None:
+    """Point the functions that `model` stores from `old` nodes to those now at their paths."""
+    new = nodes(model)
+    successors = {id(node): new[path] for path, node in old.items() if path in new}
+    _map_attributes(model, lambda name, leaf: _Rebinder(successors, name).visit(leaf))
+
+
+def separate_arrays(copy: nnx.Module, original: nnx.Module) -> None:
+    """Copy the arrays that both hold, so that donating one model cannot delete the other's."""
+    shared = {
+        id(leaf)
+        for _, node in nnx.iter_graph(original)
+        for leaf in jax.tree.leaves(_value(node))
+        if isinstance(leaf, jax.Array) and _inputs.is_concrete(leaf)
+    }
+
+    def own(leaf: Any) -> Any:
+        return jnp.copy(leaf) if id(leaf) in shared else leaf
+
+    _map_attributes(copy, lambda _, leaf: own(leaf))
+    for node in nodes(copy).values():
+        if isinstance(node, nnx.Variable):
+            node.set_raw_value(_map_leaves(own, node.get_raw_value()))
+
+
+def _value(node: Any) -> Any:
+    if isinstance(node, nnx.Variable):
+        return node.get_raw_value()
+    return node if isinstance(node, jax.Array) else None
+
+
+def _map_attributes(model: nnx.Module, fn: Callable[[str, Any], Any]) -> None:
+    for path, node in nodes(model).items():
+        if not isinstance(node, nnx.Variable):
+            # Through `__dict__`, each attribute stays data or static, as it was.
+            for key, value in node.__dict__.items():
+                name = "/".join(map(str, (*path, key)))
+                node.__dict__[key] = _map_leaves(functools.partial(fn, name), value)
+
+
+def _map_leaves(fn: Callable[[Any], Any], tree: Any) -> Any:
+    """`tree` itself, if `fn` changes nothing."""
+    if isinstance(tree, dict):  # JAX sorts keys, which changes their order, or fails.
+        changed = {k: new for k, v in tree.items() if (new := _map_leaves(fn, v)) is not v}
+        return tree | changed if changed else tree
+    leaves, structure = jax.tree.flatten(tree, lambda x: _is_node(x) or isinstance(x, dict))
+    new = [_map_leaves(fn, leaf) if isinstance(leaf, dict) else fn(leaf) for leaf in leaves]
+    same = all(a is b for a, b in zip(leaves, new, strict=True))
+    return tree if same else jax.tree.unflatten(structure, new)
+
+
+class _Rebinder:
+    """Rebuilds the attribute `name` around the successors of the nodes that it has captured."""
+
+    def __init__(self, successors: dict[int, Any], name: str) -> None:
+        self.successors, self.name = successors, name
+        self.open: set[int] = set()  # A recursive function captures itself.
+
+    def visit(self, value: Any) -> Any:
+        if _is_node(value):
+            return self.successors.get(id(value), value)
+        if not callable(value) or isinstance(value, type) or id(value) in self.open:
+            return value
+        self.open.add(id(value))
+        new = self._callable(value)
+        self.open.remove(id(value))
+        return new
+
+    def _callable(self, fn: Any) -> Any:
+        if isinstance(fn, types.MethodType):
+            if (owner := self.successors.get(id(fn.__self__))) is None:
+                return fn
+            # By name where that is the same method, since quantizing changes an Embed's class.
+            name = fn.__name__
+            inherited = any(vars(c).get(name) is fn.__func__ for c in type(owner).__mro__)
+            method = getattr(type(owner), name) if inherited else fn.__func__
+            return types.MethodType(method, owner)
+        if isinstance(fn, functools.partial):
+            parts = fn.func, fn.args, fn.keywords
+            new = _map_leaves(self.visit, parts)
+            return fn if new is parts else functools.partial(new[0], *new[1], **new[2])
+        if isinstance(fn, types.FunctionType):
+            self._warn_of([fn.__globals__.get(name) for name in fn.__code__.co_names])
+            return self._function(fn)
+        wrapped = getattr(fn, "__wrapped__", None)
+        self._warn_of([wrapped], self.visit(wrapped) != wrapped)
+        return fn
+
+    def _function(self, fn: types.FunctionType) -> Any:
+        cells = fn.__closure__ or ()
+        parts = [_cell_contents(cell) for cell in cells], fn.__defaults__, fn.__kwdefaults__
+        if (new := _map_leaves(self.visit, parts)) is parts:
+            return fn
+        closure = tuple(
+            cell if after is before else types.CellType(after)
+            for cell, before, after in zip(cells, parts[0], new[0], strict=True)
+        )
+        copy = types.FunctionType(fn.__code__, fn.__globals__, fn.__name__, new[1], closure)
+        copy.__kwdefaults__ = new[2]
+        return copy
+
+    def _warn_of(self, values: list[Any], stale: bool = False) -> None:
+        if stale or any(self.successors.get(id(value), value) is not value for value in values):
+            warnings.warn(
+                f"{self.name} reaches the original model through a global or a transform, so in "
+                "the copy it still runs the original's layers. Make it a method of the model.",
+                stacklevel=2,
+            )
+
+
+def _cell_contents(cell: types.CellType) -> Any:
+    try:
+        return cell.cell_contents
+    except ValueError:  # The variable was deleted, or never assigned.
+        return None
