@@ -198,7 +198,8 @@ class QTensor:
             size = f"shape={self.shape}, nbytes={self.nbytes}"
         except (AttributeError, ValueError):
             size = f"packed={self.packed!r}"  # The leaves are specs, or the like.
-        return f"QTensor({size}, dtype={self.dtype}, scheme={self._layout.scheme})"
+        name = f"{self._name}, " if self._name else ""  # JAX's own errors print this.
+        return f"QTensor({name}{size}, dtype={self.dtype}, scheme={self._layout.scheme})"
 
     def _with(self, parts: Parts) -> "QTensor":
         return from_parts(parts, self.dtype, self._name)

@@ -101,6 +101,7 @@ def test_arithmetic_on_a_weight_names_it(use):
     small = jq.nnx.quantize_model(nnx.Sequential(linear()), "w8a16")
     with pytest.raises(TypeError, match=r"layers/0/kernel is quantized.*jq.dequantize"):
         use(small.layers[0].kernel)
+    assert "layers/0/kernel" in repr(small.layers[0].kernel[...])
 
 
 def test_float_weights_in_a_quantized_model_are_refused_by_name():
