@@ -11,12 +11,15 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from timing import gpu_microseconds
+import runner
+from runner import Timers, normal
+from timing import gpu_timer
 
 import jaxquant as jq
 from jaxquant import testing
 
 SHAPE = (8192, 8192)
+WORKS = 8
 SCHEMES = {
     "int8 by token": jq.Scheme("int8", (None,)),
     "fp8 by token": jq.Scheme("float8_e4m3fn", (None,)),
@@ -39,7 +42,8 @@ class Work:
     reread: int = 0
 
 
-def works(scheme: jq.Scheme, x: jax.Array, dy: jax.Array) -> Iterator[Work]:
+def works(scheme: jq.Scheme) -> Iterator[Work]:
+    x, dy = normal(SHAPE, 0), normal(SHAPE, 1)
     with jq.implementation("xla"):
         q, held = jq.quantize(x, scheme), jq.quantize(x, scheme, differentiable=True)
     given = {"scale": held.scale * 0.8, "offset": held.offset}
@@ -78,22 +82,33 @@ def nbytes(tree: Any) -> int:
     return sum(leaf.nbytes for leaf in jax.tree.leaves(tree))
 
 
-def measure(work: Work) -> tuple[int, float, float]:
-    """The bytes moved, and the microseconds on the kernel and on XLA."""
-    results, times = [], []
+def prepare(name: str, index: int) -> Timers:
+    work = list(works(SCHEMES[name]))[index]
+    results, timers = [], []
     for implementation in ("pallas", "xla"):
         with jq.implementation(implementation):
             results.append(jax.jit(work.fn)(*work.args))
-            times.append(gpu_microseconds(work.fn, *work.args))
+            timers.append(gpu_timer(work.fn, *work.args))
     for ours, expected in zip(*map(jax.tree.leaves, results), strict=True):
-        if "backward" in work.name and ours.size < work.args[0].size:
+        if "backward" in work.name and ours.size < np.prod(SHAPE):
             testing.assert_product(ours, np.float64(expected), tolerance=5e-3)
         elif not jnp.array_equal(ours, expected):
             testing.assert_equal(ours, expected)
-    return nbytes((work.args, results[0])) + work.reread, times[0], times[1]
+    moved = nbytes((work.args, results[0])) + work.reread
+    return {
+        "work": lambda: work.name,
+        "bytes": lambda: moved,
+        "call": timers[0],
+        # Given scales are first rounded, and partial sums last added, by kernels of a few us.
+        "kernel": functools.partial(timers[0], longer_than=15),
+        "xla": timers[1],
+        **(prepare_qwix(SCHEMES[name], work.args[0]) if index == 0 else {}),
+    }
 
 
-def time_qwix(scheme: jq.Scheme, x: jax.Array) -> float:
+def prepare_qwix(scheme: jq.Scheme, x: jax.Array) -> Timers:
+    if not runner.has("qwix"):
+        return {}
     import qwix
 
     block = (1, 1, *(scheme.block or (None, None)))[-2:]
@@ -104,24 +119,36 @@ def time_qwix(scheme: jq.Scheme, x: jax.Array) -> float:
         tiled_axes={axis: size for axis, size in enumerate(block) if size and size > 1},
         calibration_method="absmax" if scheme.symmetric else "minmax",
     )
-    return gpu_microseconds(quantize, x)
+    return {"qwix": gpu_timer(quantize, x)}
+
+
+def prepare_copy() -> Timers:
+    x = normal(SHAPE, 0)
+    timer = gpu_timer(lambda x: x + 1, x)
+    return {"rate": lambda: 2 * x.nbytes / timer()}
 
 
 def main() -> None:
-    x, dy = (jax.random.normal(jax.random.key(seed), SHAPE, jnp.bfloat16) for seed in (0, 1))
-    copy_rate = 2 * x.nbytes / gpu_microseconds(lambda x: x + 1, x)
-    print(f"{jax.devices()[0].device_kind}: a copy moves {copy_rate / 1e6:.2f} TB/s\n")
-    print("| Scheme | Work | Kernel, us | Of a copy's rate | XLA, us | Qwix, us |")
-    print("|---|---|--:|--:|--:|--:|")
-    for name, scheme in SCHEMES.items():
-        for work in works(scheme, x, dy):
-            moved, ours, xla = measure(work)
-            peer = f"{time_qwix(scheme, x):.1f}" if work.name == "calibrate and quantize" else ""
-            share = moved / ours / copy_rate
-            print(
-                f"| {name} | {work.name} | {ours:.1f} | {share:.0%} | {xla:.1f} | {peer} |",
-                flush=True,
-            )
+    options = runner.options(__doc__)
+    cases = [(name, index) for name in SCHEMES for index in range(WORKS)]
+    jobs = [prepare_copy, *(functools.partial(prepare, *case) for case in cases)]
+    copy, *results = runner.run(jobs, options.workers)
+    rows = [
+        [
+            name,
+            r["work"],
+            r["kernel"],
+            f"{r['bytes'] / r['kernel'] / copy['rate']:.0%}",
+            r["call"],
+            r["xla"],
+            r.get("qwix"),
+        ]
+        for (name, _), r in zip(cases, results, strict=True)
+        if r
+    ]
+    header = ["Scheme", "Work", "Kernel", "Of a copy's rate", "Whole call", "On XLA", "Qwix"]
+    note = f"8192 x 8192 in bfloat16, in microseconds. A copy moves {copy['rate'] / 1e6:.2f} TB/s."
+    runner.write(options.out / "elementwise.md", copy, note, runner.table(header, rows))
 
 
 if __name__ == "__main__":

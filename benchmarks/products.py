@@ -1,69 +1,141 @@
-"""`x @ w` on a GPU: jaxquant beside XLA's bfloat16 and Qwix. Each result is checked, then timed."""
+"""`x @ w` on a GPU, beside XLA's bfloat16, the memory floor, and Qwix, PyTorch and GemLite.
+
+Each result is checked before it is timed. A peer that is not installed is left out.
+"""
 
 import functools
+from pathlib import Path
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-import qwix
-from timing import gpu_microseconds
+import runner
+from product_cases import CASES, WEIGHTS, Case
+from runner import Results, Timers, normal
+from timing import gpu_timer
 
 import jaxquant as jq
 from jaxquant import testing
 
-SHAPES = ((4096, 14336), (14336, 4096))
-TOKENS = (1, 16)
-SCHEMES = {
-    "int4": jq.Scheme("int4", (128, 1), scale_dtype=jnp.bfloat16),
-    "int4 affine": jq.Scheme("int4", (128, 1), symmetric=False, scale_dtype=jnp.bfloat16),
-    "int8": jq.Scheme("int8", (None, 1)),
-}
+PEERS = ("Qwix", "PyTorch", "GemLite")
 
 
-def time_jaxquant(x: jax.Array, w: jax.Array, scheme: jq.Scheme) -> float:
-    q = jq.quantize(w, scheme)
-    testing.assert_product((x @ q)[:, ::61], testing.oracle.matmul(x, q[:, ::61]))
-    return gpu_microseconds(jq.matmul, x, q)
+def prepare_bfloat16(k: int, n: int, m: int) -> Timers:
+    # Compiled when its turn comes, so that XLA tunes it on an idle GPU.
+    return {"bfloat16": lambda: gpu_timer(jnp.matmul, normal((m, k), 1), normal((k, n), 0))()}
 
 
-def time_qwix(x: jax.Array, w: jax.Array, scheme: jq.Scheme) -> float:
-    """The faster of the weight's two layouts."""
+def prepare(case: Case) -> Timers:
+    x, w = normal((case.m, case.k), 1), normal((case.k, case.n), 0)
+    scheme = WEIGHTS[case.work]
+    q = jq.quantize(w, scheme, implementation="xla")
+    by_token = jq.Scheme(scheme.format, (None,))
+    left = jq.quantize(x, by_token) if " x " in case.work else x
 
-    def time_layout(stored: jax.Array, contracted: int) -> float:
-        group = (scheme.block or (None,))[0]
-        q = qwix.quantize(
-            stored,
-            jnp.dtype(str(scheme.format)),
-            channelwise_axes=[1 - contracted],
-            tiled_axes={contracted: group} if group else {},
-            calibration_method="absmax" if scheme.symmetric else "minmax",
-        )
-        numbers: Any = ((1,), (contracted,)), ((), ())
-        product = jax.jit(functools.partial(qwix.dot_general, dimension_numbers=numbers))
-        values = jnp.moveaxis(qwix.dequantize(q), contracted, 0)[:, ::61]
-        reference = testing.oracle.matmul(x, values)
-        testing.assert_product(product(x, q)[:, ::61], reference, tolerance=1e-2)
-        return gpu_microseconds(product, x, q)
+    def quantizing(x: jax.Array, q: jq.QTensor) -> jax.Array:
+        return jq.quantize(x, by_token) @ q
 
-    return min(time_layout(w, 0), time_layout(w.T, 1))
+    on_the_fly = " x " in case.work and "alone" not in case.work
+    call: Any = (jax.jit(quantizing), x, q) if on_the_fly else (jax.jit(jq.matmul), left, q)
+    reference = testing.oracle.matmul(left[-32:], q[:, -256:])
+    testing.assert_product(call[0](*call[1:])[-32:, -256:], reference)
+    timers = {"jaxquant": gpu_timer(*call)}
+    if case.m == 1:
+        words = jax.lax.bitcast_convert_type(q.packed.reshape(-1, 2048, 4), jnp.int32)
+        timers["floor"] = gpu_timer(lambda words: words.sum(1), words)
+    if case.with_peers and "alone" not in case.work and runner.has("qwix"):
+        layouts = [prepare_qwix(x, *layout, scheme, on_the_fly) for layout in ((w, 0), (w.T, 1))]
+        timers["Qwix"] = lambda: min(timer() for timer in layouts)
+    return timers
+
+
+def prepare_qwix(
+    x: jax.Array, w: jax.Array, contracted: int, scheme: jq.Scheme, on_the_fly: bool
+) -> Any:
+    import qwix
+
+    group, qtype = (scheme.block or (None,))[0], jnp.dtype(str(scheme.format))
+    tiled = {contracted: group} if group else {}
+    q = qwix.quantize(w, qtype, channelwise_axes=[1 - contracted], tiled_axes=tiled)
+
+    @jax.jit
+    def product(x: jax.Array, q: Any) -> jax.Array:
+        left = qwix.quantize(x, qtype, channelwise_axes=[0]) if on_the_fly else x
+        return qwix.dot_general(left, q, (((1,), (contracted,)), ((), ())))
+
+    values = jnp.moveaxis(qwix.dequantize(q), contracted, 0)[:, -256:]
+    reference = testing.oracle.matmul(x[-32:], values)
+    testing.assert_product(
+        product(x, q)[-32:, -256:], reference, tolerance=5e-2 if on_the_fly else 1e-2
+    )
+    return gpu_timer(product, x, q)
+
+
+def prepare_torch(case: Case) -> Timers:
+    import torch_peers
+
+    return torch_peers.prepare(case)
+
+
+def plot(results: dict[Case, Results], path: Path) -> None:
+    from matplotlib.figure import Figure
+
+    cases = [c for c in results if c.with_peers and c.k == 4096 and "alone" not in c.work]
+    figure = Figure(figsize=(9, 3.8), layout="constrained")
+    axes = figure.subplots()
+    for i, name in enumerate(("jaxquant", *PEERS)):
+        shown = [(j, results[c]) for j, c in enumerate(cases) if results[c].get(name)]
+        heights = [r["bfloat16"] / r[name] for _, r in shown]
+        bars = axes.bar([j + 0.2 * i - 0.3 for j, _ in shown], heights, 0.2, label=name)
+        axes.bar_label(bars, fmt="%.1f", fontsize=7)
+    axes.axhline(1, color="black", linewidth=0.8)
+    axes.set_xticks(range(len(cases)), [f"{c.work}\nM = {c.m}" for c in cases], fontsize=9)
+    axes.set(
+        ylabel="times as fast as bfloat16", title=f"4096 x 14336, {results[cases[0]]['device']}"
+    )
+    axes.legend(ncols=4, frameon=False)
+    axes.margins(y=0.2)
+    figure.savefig(path, dpi=110)
 
 
 def main() -> None:
-    print(f"{jax.devices()[0].device_kind}, JAX {jax.__version__}; times in microseconds\n")
-    print("| Weight | K x N | M | bfloat16 | Qwix | jaxquant | Speed-up |")
-    print("|---|---|--:|--:|--:|--:|--:|")
-    for k, n in SHAPES:
-        w = jax.random.normal(jax.random.key(0), (k, n), jnp.bfloat16)
-        for m in TOKENS:
-            x = jax.random.normal(jax.random.key(1), (m, k), jnp.bfloat16)
-            base = gpu_microseconds(jnp.matmul, x, w)
-            for name, scheme in SCHEMES.items():
-                peer, ours = time_qwix(x, w, scheme), time_jaxquant(x, w, scheme)
-                print(
-                    f"| {name} | {k} x {n} | {m} | {base:.1f} | {peer:.1f} | {ours:.1f} "
-                    f"| {base / ours:.2f} |",
-                    flush=True,
-                )
+    options = runner.options(__doc__)
+    sizes = sorted({case[:3] for case in CASES})
+    # Jobs with peers take longest, so they share a round.
+    cases = sorted(CASES, key=lambda case: not case.with_peers)
+    jobs = [functools.partial(prepare, case) for case in cases]
+    measured = runner.run(
+        jobs + [functools.partial(prepare_bfloat16, *s) for s in sizes], options.workers
+    )
+    base = dict(zip(sizes, measured[len(cases) :], strict=True))
+    results = {c: r | base[c[:3]] for c, r in sorted(zip(cases, measured, strict=False)) if r}
+    if runner.has("torch"):
+        cases = [c for c in results if c.with_peers and (c.work == "int4" or "alone" in c.work)]
+        jobs = [functools.partial(prepare_torch, case) for case in cases]
+        for case, peers in zip(cases, runner.run(jobs, options.workers), strict=True):
+            results[case] |= peers
+
+    header = ["K x N", "M", "Work", "bfloat16", "jaxquant", "Speed-up", *PEERS, "Floor"]
+    rows = [
+        [
+            f"{c.k} x {c.n}",
+            c.m,
+            c.work,
+            r["bfloat16"],
+            r["jaxquant"],
+            f"{r['bfloat16'] / r['jaxquant']:.2f}",
+            *map(r.get, (*PEERS, "floor")),
+        ]
+        for c, r in results.items()
+    ]
+    runner.write(
+        options.out / "products.md",
+        measured[0],
+        "Times are in microseconds.",
+        runner.table(header, rows),
+    )
+    if runner.has("matplotlib"):
+        plot(results, options.out / "products.png")
 
 
 if __name__ == "__main__":

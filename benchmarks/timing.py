@@ -13,15 +13,26 @@ from jax.experimental.mosaic.gpu import profiler
 _ROTATION_BYTES = 200e6
 
 
-def gpu_microseconds(fn: Callable[..., Any], *args: Any) -> float:
-    """The summed time of every kernel that `fn` launches: the median of 9 rotations."""
+def gpu_timer(fn: Callable[..., Any], *args: Any) -> Callable[..., float]:
+    """Compile `fn`. The result measures the microseconds of the kernels that one call launches.
+
+    That is the median of 9 rotations over copies of the operands. Given `longer_than`, it leaves
+    out kernels that take no more microseconds than that.
+    """
     size = sum(leaf.nbytes for leaf in jax.tree.leaves(args))
-    count = min(max(math.ceil(_ROTATION_BYTES / size), 2), 32)
-    copies = [jax.device_put(args, may_alias=False) for _ in range(count)]
+    count = min(math.ceil(_ROTATION_BYTES / size), 32)
     call = jax.jit(fn)
-    rotation = jax.jit(lambda copies: [call(*copy) for copy in copies])
-    _, milliseconds = profiler.Cupti(finalize=False).measure(rotation, iterations=9)(copies)
-    return 1e3 * statistics.median(milliseconds) / count
+    rotation = (
+        jax.jit(lambda copies: [call(*copy) for copy in copies]).lower([args] * count).compile()
+    )
+
+    def measure(longer_than: float = 0) -> float:
+        copies = [args] + [jax.device_put(args, may_alias=False) for _ in range(count - 1)]
+        profile = profiler.Cupti(finalize=False).measure(rotation, aggregate=False)
+        rounds = ([1e3 * ms for _, ms in profile(copies)[1]] for _ in range(9))
+        return statistics.median(sum(t for t in ts if t > longer_than) for ts in rounds) / count
+
+    return measure
 
 
 def wall_seconds(calls: Sequence[Callable[[], Any]], rounds: int) -> list[float]:

@@ -193,7 +193,12 @@ class Attention(nnx.Module):
         k = _rotate(self.k_proj(x).reshape(by_head), angles)
         v = self.v_proj(x).reshape(by_head)
         if cache is None:
-            attended = jax.nn.dot_product_attention(q, k, v, is_causal=True)
+            # cuDNN never writes the scores out, which dominate a long sequence's time.
+            fits = q.dtype.itemsize == 2 and length % 256 == 0 and self.head_dim in (64, 128)
+            flash = fits and getattr(jax.devices()[0], "compute_capability", "")[:2] in ("8.", "9.")
+            attended = jax.nn.dot_product_attention(
+                q, k, v, is_causal=True, implementation="cudnn" if flash else None
+            )
         else:
             start = (layer, 0, cache.length, 0, 0)
             cache = cache._replace(

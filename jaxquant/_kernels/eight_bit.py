@@ -19,6 +19,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from jaxquant._kernels import edges
 from jaxquant._kernels.planning import SHARED_BYTES
 from jaxquant._kernels.registers import (
     COLUMNS,
@@ -28,12 +29,9 @@ from jaxquant._kernels.registers import (
     load,
     per_column,
     per_row,
-    store_transposed,
-    swizzled,
 )
 
 TILE_K = 128
-_Y_BUFFERS = 2
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,7 +43,6 @@ class Kernel:
         scale_runs: scale each run's sum. Otherwise the whole sum is scaled at the end.
         tokens: the rows of x in a tile.
         sides: the warpgroups that multiply, with 64 rows of the weight each.
-        paired: two blocks share each tile of x, which the copy engine then reads only once.
     """
 
     m: int
@@ -55,7 +52,6 @@ class Kernel:
     scale_runs: bool
     tokens: int
     sides: int
-    paired: bool
     cores: int
     out_dtype: np.dtype
     interpret: bool
@@ -70,20 +66,15 @@ class Kernel:
 
     @property
     def tiles(self) -> tuple[int, int]:
-        """Counted for a pair of blocks as for one."""
-        return pl.cdiv(self.n, self.rows * (1 + self.paired)), pl.cdiv(self.m, self.tokens)
+        return pl.cdiv(self.n, self.rows), pl.cdiv(self.m, self.tokens)
 
     @property
     def workers(self) -> int:
-        return min(math.prod(self.tiles), self.cores // (1 + self.paired))
-
-    @property
-    def y_tokens(self) -> int:
-        return math.gcd(self.tokens, 32)
+        return min(math.prod(self.tiles), self.cores)
 
 
-def choose_tiles(m: int, n: int, most_tokens: int, cores: int) -> tuple[int, int, bool]:
-    """`tokens`, `sides` and `paired`, by the cycles that a stage takes in each round of tiles."""
+def choose_tiles(m: int, n: int, most_tokens: int, cores: int) -> tuple[int, int]:
+    """`tokens` and `sides`, by the cycles that a stage takes in each round of tiles."""
 
     def cycles(option: tuple[int, int]) -> float:
         tokens, sides = option
@@ -93,11 +84,10 @@ def choose_tiles(m: int, n: int, most_tokens: int, cores: int) -> tuple[int, int
 
     counts = {math.ceil(m / limit) for limit in (32, 64, 128, 256) if limit <= most_tokens}
     sizes = [math.ceil(m / count) for count in sorted(counts)]
-    options = [
-        (size + -size % (8 if size <= 32 else 32), sides) for size in sizes for sides in (2, 1)
-    ]
-    tokens, sides = min(options, key=cycles)
-    return tokens, sides, tokens >= 128 and n % (128 * sides) == 0
+    tokens = [size + -size % (8 if size <= 32 else 32) for size in sizes]
+    return min(
+        ((t, sides) for t in tokens for sides in (3, 2, 1) if sides < 3 or t <= 128), key=cycles
+    )
 
 
 @functools.partial(jax.jit, static_argnums=0)
@@ -110,13 +100,10 @@ def multiply(
     come off it.
     """
     m, n = kernel.m, kernel.n
-    if m > 8 and m % 8:
-        x = jnp.pad(x, ((0, -m % 8), (0, 0)))  # Activations are copied in tiles of 8 rows.
-    if n > 8 and n % 8:
-        weight = jnp.pad(weight, ((0, -n % 8), (0, 0)))
+    x, weight = edges.in_row_tiles(x), edges.in_row_tiles(weight)
     per_token, per_channel = jax.tree.map(_in_whole_rows, (per_token, per_channel))
     token_width = max(kernel.tokens, 32)  # Each copy to shared memory starts at 128 bytes.
-    y_shape = kernel.sides, _Y_BUFFERS, kernel.y_tokens, 64
+    y_shape = edges.buffer_shape(kernel.sides, kernel.tokens)
     stage_bytes = (TILE_K + 4 * len(per_token)) * (token_width + kernel.rows)
     free = SHARED_BYTES - math.prod(y_shape) * kernel.out_dtype.itemsize
     stages = min(free // stage_bytes, 8)
@@ -126,30 +113,20 @@ def multiply(
         transforms = plgpu.TilingTransform((8, width)), plgpu.SwizzleTransform(width)
         return plgpu.SMEM((stages, rows, TILE_K), dtype, transforms=transforms)
 
-    emptied = (
-        functools.partial(plgpu.ClusterBarrier, collective_axes=("pair",))
-        if kernel.paired
-        else plgpu.Barrier
-    )
-    height, multiple = (m, 8) if kernel.out_dtype.itemsize == 2 else (x.shape[0], 32)
     y = plgpu.kernel(
         lambda *refs, **shared: _Block(kernel, *refs, **shared).run(),
-        out_type=jax.ShapeDtypeStruct((height, n + -n % multiple), kernel.out_dtype),
+        out_type=edges.result_type(m, n, kernel.out_dtype),
         scratch_types={
             "x_tiles": tiles(kernel.tokens, x.dtype),
             "weight_tiles": tiles(kernel.rows, weight.dtype),
             "token_tiles": [plgpu.SMEM((stages, token_width), p.dtype) for p in per_token],
             "channel_tiles": [plgpu.SMEM((stages, kernel.rows), p.dtype) for p in per_channel],
-            "y_tiles": plgpu.SMEM(
-                y_shape, kernel.out_dtype, transforms=swizzled(64 * kernel.out_dtype.itemsize)
-            ),
+            "y_tiles": edges.buffers(kernel.sides, kernel.tokens, kernel.out_dtype),
             "filled": plgpu.Barrier(num_arrivals=2 + 2 * len(per_token), num_barriers=stages),
-            "emptied": emptied(num_arrivals=kernel.sides, num_barriers=stages),
+            "emptied": plgpu.Barrier(num_arrivals=kernel.sides, num_barriers=stages),
         },
         grid=(kernel.workers,),
         grid_names=("worker",),
-        cluster=(2,) * kernel.paired,
-        cluster_names=("pair",) * kernel.paired,
         num_threads=kernel.sides + 1,
         thread_name="warpgroup",
         kernel_name="jaxquant_eight_bit",
@@ -185,21 +162,20 @@ class _Block:
         self.shape = 64, kernel.tokens
 
     def run(self) -> None:
-        needs_registers = self.kernel.sides == 2
+        registers = {2: (40, 232), 3: (32, 160)}.get(self.kernel.sides)
 
         @pl.when(self.side == self.kernel.sides)
         def _() -> None:
-            if needs_registers:
-                plgpu.set_max_registers(40, action="decrease")
+            if registers:
+                plgpu.set_max_registers(registers[0], action="decrease")
             pl.loop(np.int32(0), self.rounds)(self.fetch_tile)
-            # A block's barriers must outlive its partner's last arrival.
-            end = self.rounds * self.kernel.steps
+            end = self.rounds * self.kernel.steps  # Every arrival has to be awaited.
             pl.loop(jnp.maximum(end - self.stages, 0), end)(self.await_emptied)
 
         @pl.when(self.side < self.kernel.sides)
         def _() -> None:
-            if needs_registers:
-                plgpu.set_max_registers(232, action="increase")
+            if registers:
+                plgpu.set_max_registers(registers[1], action="increase")
             pl.loop(np.int32(0), self.rounds)(self.compute_tile)
             plgpu.wait_smem_to_gmem(0)
 
@@ -211,8 +187,6 @@ class _Block:
             if kernel.tiles[1] > 1
             else (index, 0 * index)
         )
-        if kernel.paired:
-            row = 2 * row + lax.axis_index("pair")
         return row * kernel.rows, token * kernel.tokens
 
     def slot(self, step: jax.Array) -> jax.Array:
@@ -234,11 +208,7 @@ class _Block:
             pl.when(step >= self.stages)(lambda: self.await_emptied(step))
             copy = functools.partial(plgpu.copy_gmem_to_smem, barrier=shared["filled"].at[slot])
             copy(self.weight.at[pl.ds(row, kernel.rows), columns], shared["weight_tiles"].at[slot])
-            copy(
-                self.x.at[pl.ds(token, kernel.tokens), columns],
-                shared["x_tiles"].at[slot],
-                collective_axes="pair" if kernel.paired else None,
-            )
+            copy(self.x.at[pl.ds(token, kernel.tokens), columns], shared["x_tiles"].at[slot])
             for sources, tiles, first in (
                 (self.per_token, shared["token_tiles"], token),
                 (self.per_channel, shared["channel_tiles"], row),
@@ -247,11 +217,11 @@ class _Block:
                     run = divmod_by(i, kernel.run)[:1] * (len(source.shape) - 1)
                     copy(source.at[*run, pl.ds(first, tile.shape[1])], tile.at[slot])
 
-    def sum_run(self, first: jax.Array, start: jax.Array | None = None) -> jax.Array:
-        """One run's sum, on top of `start`. Its last stage is kept, for the scales in it."""
+    def sum_run(self, first: jax.Array) -> jax.Array:
+        """One run's sum. Its last stage is kept, for the scales in it."""
         shared, dtype = self.shared, jnp.int32 if self.x.dtype == jnp.int8 else jnp.float32
 
-        def accumulate(accumulator: Any) -> None:
+        def accumulate(accumulator: Any) -> jax.Array:
             @pl.loop(np.int32(0), np.int32(self.kernel.run))
             def _(i: jax.Array) -> None:
                 slot = self.slot(first + i)
@@ -261,9 +231,9 @@ class _Block:
                 plgpu.wgmma_wait(1)
                 pl.when(i > 0)(lambda: self.release(first + i - 1))
 
-        if start is None:
-            start = plgpu.layout_cast(jnp.zeros(self.shape, dtype), MATRIX)
-        return pl.run_state(accumulate)(plgpu.ACC.init(start))
+            return accumulator[...]
+
+        return pl.run_scoped(accumulate, plgpu.ACC(self.shape, dtype))
 
     def scaler(self, step: jax.Array) -> Callable[[jax.Array, int], jax.Array]:
         """Takes the offsets off a sum for the tokens from some first one, and scales it."""
@@ -293,40 +263,21 @@ class _Block:
             self.release(step)
             return total
 
-        def carry(
-            run: jax.Array, state: tuple[jax.Array, jax.Array]
-        ) -> tuple[jax.Array, jax.Array]:
-            """Move the sum's leading bits to bfloat16. There is no room for a second float32."""
-            total = state[0].astype(jnp.float32) + self.sum_run(first + run * kernel.run, state[1])
+        def add(run: jax.Array, total: jax.Array) -> jax.Array:
+            sums = self.sum_run(first + run * kernel.run)
             self.release(first + (run + 1) * kernel.run - 1)
-            high = lax.bitcast_convert_type(
-                lax.bitcast_convert_type(total, jnp.int32) & -65536, jnp.float32
-            )
-            return high.astype(jnp.bfloat16), jnp.where(total == high, 0, total - high)
+            return total + sums
 
         if kernel.scale_runs:
             total = lax.fori_loop(np.int32(0), np.int32(runs), add_scaled, zeros)
             return self.store(turn, lambda tokens: total[:, tokens])
-        high, low = None, None
-        if runs > 1:
-            high, low = lax.fori_loop(
-                np.int32(0), np.int32(runs - 1), carry, (zeros.astype(jnp.bfloat16), zeros)
-            )
-        sums = self.sum_run(first + (runs - 1) * kernel.run, low)
-        sums = sums if high is None else sums + high.astype(jnp.float32)
+        total = lax.fori_loop(np.int32(0), np.int32(runs - 1), add, zeros) if runs > 1 else None
+        sums = self.sum_run(first + (runs - 1) * kernel.run)
+        sums = sums if total is None else total + sums
         scaled = self.scaler(last)
         self.store(turn, lambda tokens: scaled(sums[:, tokens], tokens.start))
         self.release(last)
 
     def store(self, turn: jax.Array, values: Callable[[slice], jax.Array]) -> None:
-        (row, token), size = self.corner(turn), self.kernel.y_tokens
-        starts = range(0, self.kernel.tokens, size)
-        for i, start in enumerate(starts):
-            # Only the buffer that was filled last may still be on its way out.
-            in_flight = _Y_BUFFERS - 1 if i or len(starts) % _Y_BUFFERS == 0 else 0
-            plgpu.wait_smem_to_gmem(in_flight, wait_read_only=True)
-            tile = self.shared["y_tiles"].at[self.side, i % _Y_BUFFERS]
-            store_transposed(tile, values(slice(start, start + size)).astype(tile.dtype))
-            plgpu.commit_smem()
-            window = pl.ds(token + start, size), pl.ds(row + 64 * self.side, 64)
-            plgpu.copy_smem_to_gmem(tile, self.y.at[window])
+        (row, token), own = self.corner(turn), self.shared["y_tiles"].at[self.side]
+        edges.write(self.y, token, row + 64 * self.side, self.kernel.tokens, own, values)

@@ -15,9 +15,10 @@ from jaxquant._parts import Parts
 from jaxquant._rows import Rows, rows_of, run_block
 
 NAME = "8-bit kernel"
-# The longest run, in stages. For fp8 it depends on how many bits of the result are kept.
+# The longest run, in stages. An fp8 run of all-positive terms loses about 9e-4 for each stage, so
+# only a bfloat16 result can afford more than one.
 _INTEGER_RUN = 2**15 // TILE_K
-_FP8_RUN = {"bfloat16": 8, "float16": 2, "float32": 2}
+_FP8_RUN = {"bfloat16": 2, "float16": 1, "float32": 1}
 
 
 def why_not(x: Parts, weight: Parts, axes: Contraction) -> str | None:
@@ -51,7 +52,7 @@ def _multiply(dtype: np.dtype, interpret: bool, x: Rows, weight: Rows) -> jax.Ar
         run = max(r for r in range(1, longest + 1) if math.gcd(*groups) % r == 0)
     else:
         run = math.ceil(steps / math.ceil(steps / longest))
-    scale_runs = bool(groups) or (run < steps and (is_integer or dtype != jnp.bfloat16))
+    scale_runs = bool(groups) or (run < steps and is_integer)
 
     def per_run(array: jax.Array, rows: Rows) -> jax.Array:
         """As (runs, rows), or as (1, rows) if all runs are alike."""
@@ -74,7 +75,10 @@ def _multiply(dtype: np.dtype, interpret: bool, x: Rows, weight: Rows) -> jax.Ar
         per_token.append(sums(a) - (0 if a_zero is None else a_zero * lengths[:, None]))
         per_channel.append(per_run(b_zero, weight))
 
-    tiles = eight_bit.choose_tiles(m, n, 128 if scale_runs else 256, device.cores())
+    # A total beside the run's sum leaves registers for half the tokens.
+    tiles = eight_bit.choose_tiles(
+        m, n, 256 if run >= steps and not scale_runs else 128, device.cores()
+    )
     kernel = eight_bit.Kernel(m, n, k, run, scale_runs, *tiles, device.cores(), dtype, interpret)
     return eight_bit.multiply(kernel, a, b, per_token, per_channel)
 

@@ -4,6 +4,8 @@ import dataclasses
 import functools
 import math
 
+from jaxquant._kernels import edges
+
 SHARED_BYTES = 227 * 1024 - 2048  # Hopper's limit for a block, less barriers and alignment.
 
 
@@ -72,16 +74,16 @@ def plan(problem: Problem) -> Plan:
 def candidates(problem: Problem) -> list[Plan]:
     grouped = problem.group < problem.k
     must_scale_sums = problem.float_offset or (grouped and problem.float16)
-    # Accumulators must fit in registers, and the output tile in shared memory.
-    most = 64 if problem.float_offset else 128 if must_scale_sums or problem.out_bytes > 2 else 256
-    counts = {math.ceil(problem.m / limit) for limit in (32, 64, 128, 256) if limit <= most}
+    most = 64 if problem.float_offset else 128 if must_scale_sums else 256  # That fit in registers.
+    fewest = math.ceil(problem.m / most)
+    sizes = [math.ceil(problem.m / count) for count in range(fewest, 2 * fewest + 4)]
     plans = []
-    for tokens in sorted({8 * math.ceil(problem.m / count / 8) for count in counts}):
+    for tokens in sorted({size + -size % (8 if size <= 32 else 16) for size in sizes}):
         scale_sums = must_scale_sums or (grouped and tokens <= min(32, problem.group // 2))
-        shapes = [(1, 1), (2, 1), (1, 2)]
+        shapes = [(1, 1), (2, 1), (1, 2)] + [(3, 1)] * (32 < tokens <= 128 and not scale_sums)
         if tokens <= (16 if problem.float_offset else 32 if scale_sums else 64):
             shapes += [(4, 1), (2, 2), (1, 4)]
-        tile_k = 256 if tokens <= 32 else 128 if tokens <= 128 else 64
+        tile_k = 256 if tokens <= 32 else 128 if tokens <= 160 else 64
         for rows, turns in shapes:
             for split in (1, 2):
                 draft = Plan(tokens, rows, turns, split, tile_k, 0, scale_sums)
@@ -98,7 +100,8 @@ def _stage_bytes(problem: Problem, plan: Plan) -> int:
 def _stages(problem: Problem, plan: Plan) -> int:
     """The pipeline's depth, or 0 if each warpgroup cannot have two stages."""
     partial_sums = 4 * max(plan.k_warpgroups - 1, plan.split - 1)
-    free = SHARED_BYTES - plan.rows * plan.tokens * (problem.out_bytes + partial_sums)
+    result = math.prod(edges.buffer_shape(plan.row_warpgroups, plan.tokens)) * problem.out_bytes
+    free = SHARED_BYTES - result - plan.rows * plan.tokens * partial_sums
     turns = plan.k_warpgroups
     size = _stage_bytes(problem, plan)
     # A few tokens wait on memory, where a deeper queue than this only delays the first tile.
@@ -111,7 +114,7 @@ def _cycles(problem: Problem, plan: Plan) -> float:
     """An estimate, with constants fitted to timings on an H100."""
     warpgroups = plan.row_warpgroups * plan.k_warpgroups
     # For 64 by 64 codes, on a busy multiprocessor, and in a warpgroup that has one to itself.
-    busy = max(125, 45 + 2 * plan.tokens)
+    busy = max(125, 45 + 2 * plan.tokens) + 40 * (problem.bits == 8)
     per_tile = max(busy, (busy + 160) / warpgroups)
     compute = per_tile * plan.row_warpgroups * plan.tile_k / 64
     # A shallow pipeline leaves the memory's latency bare.

@@ -18,7 +18,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxquant._formats import Format
-from jaxquant._kernels import decoding
+from jaxquant._kernels import decoding, edges
 from jaxquant._kernels.registers import ROWS, divmod_by, load, store, swizzled
 
 _ROWS, _COLUMNS = 64, 128
@@ -130,7 +130,7 @@ def multiply(
             jax.ShapeDtypeStruct((rows + -rows % 8, kernel.length + -kernel.length % 64), x.dtype),
         )
     else:
-        inputs = [words, jnp.pad(x, ((0, -m % 8 if m > 8 else 0), (0, missing)))]
+        inputs = [words, edges.in_row_tiles(jnp.pad(x, ((0, 0), (0, missing))))]
         out_type = jax.ShapeDtypeStruct(
             (parts, column_tiles * _COLUMNS, token_tiles * tokens), jnp.float32
         )

@@ -20,7 +20,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxquant._formats import Format
-from jaxquant._kernels import decoding
+from jaxquant._kernels import decoding, edges
 from jaxquant._kernels.decoding import Group
 from jaxquant._kernels.planning import Plan, Problem
 from jaxquant._kernels.registers import (
@@ -29,7 +29,6 @@ from jaxquant._kernels.registers import (
     divmod_by,
     load,
     per_row,
-    store_transposed,
     swizzled,
 )
 
@@ -84,16 +83,14 @@ def multiply(
 ) -> jax.Array:
     """`x @ weight.T * factor`. `parameters` holds the scales and any offsets."""
     plan, (m, n) = kernel.plan, (kernel.problem.m, kernel.problem.n)
-    if m > 8 and m % 8:
-        x = jnp.pad(x, ((0, -m % 8), (0, 0)))  # Activations are copied in tiles of 8 rows.
+    x = edges.in_row_tiles(x)
     if n < plan.rows and not kernel.staged:
         padding = ((0, 0), (0, plan.rows - n))[:: 1 if kernel.groups_first else -1]
         parameters = tuple(jnp.pad(p, padding) for p in parameters)
     words = decoding.as_words(packed, kernel.format)
 
-    height, multiple = (m, 8) if kernel.problem.out_bytes == 2 else (x.shape[0], 32)
-    width = kernel.tiles[0] * plan.rows if kernel.shifted else n + -n % multiple
-    outputs = [jax.ShapeDtypeStruct((height, width), kernel.out_dtype)]
+    width = kernel.tiles[0] * plan.rows if kernel.shifted else n
+    outputs = [edges.result_type(m, width, kernel.out_dtype)]
     if plan.split > 1:
         shape = math.prod(kernel.tiles), plan.row_warpgroups, 64, plan.tokens
         outputs.append(jax.ShapeDtypeStruct(shape, jnp.float32))
@@ -144,11 +141,7 @@ def _scratch(
             else plgpu.SMEM((plan.stages, kernel.groups_per_stage, plan.rows), p.dtype)
             for p in staged
         ],
-        "y_tiles": plgpu.SMEM(
-            (sides, plan.tokens, 64),
-            kernel.out_dtype,
-            transforms=swizzled(64 * problem.out_bytes),
-        ),
+        "y_tiles": edges.buffers(sides, plan.tokens, kernel.out_dtype),
         "filled": plgpu.Barrier(num_arrivals=1 + panels + len(staged), num_barriers=plan.stages),
         "emptied": plgpu.Barrier(num_arrivals=sides, num_barriers=plan.stages),
     }
@@ -394,10 +387,9 @@ class _Block:
         pl.when(self.part == 0)(lambda: then(y + load(mailbox)))
 
     def store(self, y: jax.Array) -> None:
-        tile = self.shared["y_tiles"].at[self.side]
         y = y if self.factor is None else y * self.factor[0]
-        store_transposed(tile, y.astype(tile.dtype))
-        plgpu.commit_smem()
-        columns = pl.ds(self.first_column + 64 * self.side, 64)
-        plgpu.copy_smem_to_gmem(tile, self.outputs[0].at[self.tokens, columns])
+        own, column = self.shared["y_tiles"].at[self.side], self.first_column + 64 * self.side
+        edges.write(
+            self.outputs[0], self.tokens.start, column, self.plan.tokens, own, lambda t: y[:, t]
+        )
         plgpu.wait_smem_to_gmem(0, wait_read_only=not self.kernel.interpret)

@@ -48,9 +48,9 @@ def test_scales_and_offsets(mode, m, k, n, left, right, dtype):
 
 
 @every_mode
-def test_pairs_of_blocks_take_several_tiles_each(mode, monkeypatch):
+def test_blocks_take_several_tiles_each(mode, monkeypatch):
     monkeypatch.setattr(device, "cores", lambda: 2)
-    check(mode, 500, 384, 256, jq.Scheme("int8", TOKEN), jq.Scheme("int8", CHANNEL), BF16)
+    check(mode, 300, 384, 256, jq.Scheme("int8", TOKEN), jq.Scheme("int8", CHANNEL), BF16)
 
 
 @running_modes

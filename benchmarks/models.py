@@ -1,0 +1,148 @@
+"""Decoding, prefill and training by the wall clock, at Llama-3-8B's sizes with random weights."""
+
+import functools
+import os
+import sys
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import runner
+from flax import nnx
+from runner import Timers, normal
+from timing import wall_seconds
+
+import jaxquant as jq
+from jaxquant import testing
+
+sys.path.insert(0, str(Path(__file__).parents[1] / "examples"))
+from llama import Block, Config, Generator, Llama
+
+CONFIG = Config(128256, 4096, 14336, 32, 32, 8, 128, max_position_embeddings=8192)
+PREFILL, TRAINING, DECODED = 4096, (4, 2048), 64
+TRAINED = {
+    "bfloat16": None,
+    "w4a16": "w4a16",
+    "w4a16 on XLA": "w4a16",
+    "fp8": jq.Recipe.named("fp8", gradients="float8_e5m2"),
+    "int8": jq.Recipe.named("w8a8", gradients="int8"),
+}
+
+
+def nbytes(model: Any) -> int:
+    return sum(leaf.nbytes for leaf in jax.tree.leaves(model))
+
+
+def build(recipe: str, scan: bool) -> tuple[Llama, float]:
+    """The model, and the memory beyond itself and the float model that quantizing it took."""
+    abstract = nnx.eval_shape(
+        lambda: Llama(CONFIG, dtype=jnp.bfloat16, scan=scan, rngs=nnx.Rngs(0))
+    )
+    fill = jax.jit(lambda shape, seed: normal(shape, seed) / 64, static_argnums=0)
+    leaves, tree = jax.tree.flatten(abstract)
+    model = jax.tree.unflatten(tree, [fill(leaf.shape, seed) for seed, leaf in enumerate(leaves)])
+    if recipe == "bfloat16":
+        return model, 0
+    small = jax.block_until_ready(jq.nnx.quantize_model(model, recipe))
+    return small, jax.devices()[0].memory_stats()["peak_bytes_in_use"] - nbytes((model, small))
+
+
+def compiling(fn: Callable[[], Any]) -> float:
+    start = time.perf_counter()
+    jax.block_until_ready(fn())
+    return time.perf_counter() - start
+
+
+def prepare_inference(recipe: str, scan: bool) -> Timers:
+    model, extra = build(recipe, scan)
+    timers: Timers = {"weights": lambda: nbytes(model) / 1e9, "extra": lambda: extra / 1e9}
+    if recipe in ("bfloat16", "w4a16"):
+        generator = Generator(model, max_length=512)
+        tokens = generator.stream(jnp.ones((1, 1), jnp.int32))
+        seconds = compiling(lambda: next(tokens))
+
+        def decode() -> jax.Array:
+            return [next(tokens) for _ in range(DECODED)][-1]
+
+        timers["decode"] = lambda: 1e3 * wall_seconds([decode], 3)[0] / DECODED
+        timers["decode compile"] = lambda: seconds
+    if recipe != "w4a16" and not scan:
+        prompt = jax.random.randint(jax.random.key(0), (1, PREFILL), 0, CONFIG.vocab_size)
+        step = jax.jit(lambda model, prompt: model.head(model.hidden_states(prompt)[:, -1]))
+        prefill = functools.partial(step, model, prompt)
+        prefill_seconds = compiling(prefill)
+        assert jnp.isfinite(prefill()).all()
+        timers["prefill"] = lambda: 1e3 * wall_seconds([prefill], 3)[0]
+        timers["prefill compile"] = lambda: prefill_seconds
+    return timers
+
+
+def prepare_training(name: str) -> Timers:
+    """One block's loss, gradients and update."""
+    block = Block(CONFIG, dtype=jnp.bfloat16, rngs=nnx.Rngs(0))
+    x = normal((*TRAINING, CONFIG.hidden_size), 0)
+    angles = jnp.arange(TRAINING[1])[:, None] * CONFIG.rope.frequencies(CONFIG.head_dim)
+
+    def loss(block: Block, x: jax.Array) -> jax.Array:
+        return jnp.square(block(x, angles, None, 0)[0].astype(jnp.float32)).mean()
+
+    @jax.jit
+    def step(block: Block, x: jax.Array) -> Any:
+        value, (gradients, dx) = jax.value_and_grad(loss, (0, 1))(block, x)
+        return value, dx, jax.tree.map(lambda w, g: w - 1e-3 * g, block, gradients)
+
+    recipe, expected = TRAINED[name], jax.jit(loss)(block, x)
+    block = block if recipe is None else jq.nnx.prepare(block, recipe)
+    with jq.implementation("xla" if "XLA" in name else "auto"):
+        compiled = functools.partial(step.lower(block, x).compile(), block, x)
+    testing.assert_close(compiled()[0], expected, rtol=0.05)
+    return {"step": lambda: 1e3 * wall_seconds([compiled], 15)[0]}
+
+
+def main() -> None:
+    options = runner.options(__doc__)
+    os.environ["XLA_PYTHON_CLIENT_ALLOCATOR"] = "cuda_async"  # It takes only what it needs.
+    steps = runner.run(
+        [functools.partial(prepare_training, name) for name in TRAINED], options.workers
+    )
+    training = runner.table(
+        ["Recipe", "Step, ms", "Speed-up"],
+        [
+            [n, f"{r['step']:.2f}", f"{steps[0]['step'] / r['step']:.2f}"]
+            for n, r in zip(TRAINED, steps, strict=True)
+            if r
+        ],
+    )
+    # Each model starts as 16 GB of floats, so three at a time fit in 80 GB.
+    groups = [
+        [("bfloat16", False), ("w8a8", False), ("fp8", False)],
+        [("w4a16", False), ("bfloat16", True), ("w4a16", True)],
+    ]
+    columns = ("weights", "extra", "decode", "decode compile", "prefill", "prefill compile")
+    rows = []
+    for group in groups:
+        results = runner.run(
+            [functools.partial(prepare_inference, *case) for case in group], options.workers
+        )
+        for (recipe, scan), r in zip(group, results, strict=True):
+            figures = [r.get(column) and f"{r[column]:.2f}" for column in columns]
+            rows.append([recipe, "scanned" if scan else "unrolled", *figures])
+    header = [
+        "Recipe",
+        "Layers",
+        "Weights, GB",
+        "Extra to quantize, GB",
+        "Decode, ms a token",
+        "Its compiling, s",
+        f"Prefill of {PREFILL}, ms",
+        "Its compiling, s",
+    ]
+    note = f"One block's training step on {TRAINING[0]} sequences of {TRAINING[1]} tokens:"
+    runner.write(options.out / "models.md", steps[0], runner.table(header, rows), note, training)
+
+
+if __name__ == "__main__":
+    main()
