@@ -9,7 +9,7 @@ from typing import Any
 import jax
 from flax import linen as nn
 
-from jaxquant import _inputs, _layer_products, _params, _ranges, _recipe, _usage, _weights
+from jaxquant import _blocks, _inputs, _layer_products, _params, _ranges, _recipe, _usage, _weights
 from jaxquant._formats import FormatName
 from jaxquant._params import COLLECTION
 from jaxquant._qtensor import QTensor
@@ -93,9 +93,14 @@ class _TakesCodes:
 
     def param(self: Any, name: str, *args: Any, **kwargs: Any) -> Any:
         stored = self.get_variable("params", name)
-        if isinstance(stored, QTensor):
-            return stored
-        return nn.Module.param(self, name, *args, **kwargs)
+        if not isinstance(stored, QTensor):
+            return nn.Module.param(self, name, *args, **kwargs)
+        if stored.shape != (shape := tuple(args[1])):  # After the initializer.
+            raise ValueError(
+                f"{'/'.join((*self.path, name))}: it has shape {stored.shape}, and its layer needs "
+                f"{shape} for this input. Use the module whose variables were converted."
+            )
+        return stored
 
 
 class _Dense(_TakesCodes, nn.Dense):
@@ -154,11 +159,26 @@ def _multiply(
             scheme = _recipe.activation_scheme(recipe, x.shape, ())
             fixed = converted or layer.use_running_average
             inputs = _advance(layer, x, scheme, _ranges.MOMENTUM, fixed, name)
-        if not converted:
-            plan = Plan(recipe, kernel.shape, _weights.outputs_last(kernel.ndim))
+        plan = Plan(recipe, kernel.shape, _weights.outputs_last(kernel.ndim))
+        if converted:
+            _check_scheme(kernel, plan)
+        else:
             _record(layer, plan, name)
             kernel = Master(kernel, x.dtype, plan, _learned(layer, plan))
         return product(recipe, inputs, x, kernel, *args, **kwargs)
+
+
+def _check_scheme(kernel: QTensor, plan: Plan) -> None:
+    found, wanted = (
+        dataclasses.replace(scheme, block=_blocks.per_axis(scheme.block, plan.shape))
+        for scheme in (kernel.scheme, plan.scheme)
+    )
+    if found != wanted:
+        raise ValueError(
+            f"it was converted to {kernel.scheme}, and its layer's recipe needs {plan.scheme}. "
+            'convert_params goes by the recipe in "quant". To renew that, convert the float '
+            'variables with the collection that model.apply(variables, x, mutable="quant") returns.'
+        )
 
 
 def _record(layer: Dense | Conv, plan: Plan, name: str) -> None:

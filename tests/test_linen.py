@@ -98,3 +98,12 @@ def test_fake_quantize_follows_its_mode():
         _, variables = layer.apply(variables, x, mutable="quant")
     _, same = layer.apply(variables, 9 * X, use_running_average=True, mutable="quant")
     np.testing.assert_allclose(same["quant"]["high"], 2 * X.max(0, initial=0), 1e-6)
+
+
+def test_a_converted_kernel_must_fit_its_layer():
+    small = jq.convert_params(jq.linen.Dense(8, recipe="w8a16", use_bias=False).init(KEY, X))
+    for recipe in ("w4a16", jq.Recipe("int8", group=16, scale_dtype="float32")):
+        with pytest.raises(ValueError, match=r"kernel: it was converted to .*int8"):
+            jq.linen.Dense(8, recipe=recipe, use_bias=False).apply(small, X)
+    with pytest.raises(ValueError, match=r"kernel: it has shape \(32, 8\)"):
+        jq.linen.Dense(16, recipe="w8a16", use_bias=False).apply(small, X)
