@@ -39,11 +39,15 @@ def why_not(
         *(a.dtype for a in jax.tree.leaves(arrays)),
     ):
         return "the kernel has no float64"
+    if any(map(jax.export.is_symbolic_dim, shape)):
+        return f"the kernel needs known sizes, and the shape {shape} is symbolic"
     if not math.prod(shape):
         return "the tensor is empty"
     if not shape:
         return "the kernel needs at least one axis"
     if run_of(layout, shape) is None:
+        if all(size == 1 for size in layout.block(len(shape))):
+            return "each element has a scale of its own, and the kernel needs blocks that share one"
         return f"the kernel takes blocks along one axis, not {layout.scheme.block}"
     view = View.of(layout, shape)
     if view.run < view.length and view.run % _packing.SPAN:
