@@ -18,7 +18,7 @@ from jax.custom_derivatives import SymbolicZero
 from jaxquant import _usage
 from jaxquant._contraction import Axes, Contraction
 from jaxquant._ops import choice, dispatch
-from jaxquant._ops.autodiff import Saved
+from jaxquant._ops.autodiff import Saved, varying_together
 from jaxquant._ops.quantization import quantize_contracted
 from jaxquant._qtensor import QTensor
 from jaxquant._recipe import Recipe
@@ -41,13 +41,7 @@ def with_gradients(
     """`y`, which passes to `x` and `weight` the gradients of their product, computed in 8 bits."""
     precision = tuple(precision) if isinstance(precision, list) else precision
     how = _Backward(recipe, axes, precision, choice.resolve(None))
-    return _attach(how, y, _varying_like(x, y), _varying_like(weight, y))
-
-
-def _varying_like(operand: jax.Array, y: jax.Array) -> jax.Array:
-    """Under shard_map, this cast sums a replicated operand's gradient over the devices."""
-    own, wanted = (jax.typeof(a).manual_axis_type.varying for a in (operand, y))
-    return lax.pcast(operand, tuple(wanted - own), to="varying") if wanted - own else operand
+    return _attach(how, *varying_together(y, x, weight))
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+from jax import lax
 
 
 @jax.tree_util.register_dataclass
@@ -32,3 +33,20 @@ def straight_through(fn: Callable[[jax.Array], jax.Array], x: jax.Array) -> jax.
 def like(gradient: jax.Array | None, primal: Any) -> Any:
     """`gradient` in the dtype of `primal`. None stands for zeros."""
     return None if gradient is None else gradient.astype(primal.dtype)
+
+
+def varying_together(*operands: Any) -> Any:
+    """`operands`, whose arrays all vary over the same axes of a `shard_map`.
+
+    A `custom_vjp` needs that. The cast sums a replicated operand's gradient over the devices.
+    """
+
+    def axes(array: Any) -> frozenset[Any]:
+        return jax.typeof(array).manual_axis_type.varying
+
+    def cast(array: Any) -> Any:
+        missing = tuple(sorted(union - axes(array), key=str))
+        return lax.pcast(array, missing, to="varying") if missing else array
+
+    union = frozenset[Any]().union(*map(axes, jax.tree.leaves(operands)))
+    return jax.tree.map(cast, operands) if union else operands

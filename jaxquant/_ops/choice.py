@@ -84,6 +84,17 @@ def run[T](path: Implementation, xla: Callable[..., T], kernel: Callable[..., T]
     )
 
 
+def run_backward[T](
+    path: Implementation, xla: Callable[..., T], kernel: Callable[..., T], *args: Any
+) -> T:
+    """`run` for a backward pass, whose own derivative is XLA's, since a kernel has none."""
+    if path == "xla":
+        return xla(*args)
+    fn: Any = jax.custom_jvp(lambda *args: run(path, xla, kernel, *args))
+    fn.defjvp(lambda primals, tangents: (fn(*primals), jax.jvp(xla, primals, tangents)[1]))
+    return fn(*args)
+
+
 def warn_once(key: object, message: str) -> None:
     if key not in _warned:
         _warned.add(key)

@@ -12,7 +12,7 @@ from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
 from jaxquant import _inputs, _usage
 from jaxquant._kernels import elementwise as kernels
 from jaxquant._ops import choice
-from jaxquant._ops.autodiff import Saved, is_perturbed, like
+from jaxquant._ops.autodiff import Saved, is_perturbed, like, varying_together
 from jaxquant._parts import Parts, effective_scale
 from jaxquant._qtensor import QTensor, parts_of
 from jaxquant._rounding import Gradients, Rounding
@@ -56,7 +56,7 @@ def _dequantize(path: choice.Implementation, dtype: np.dtype, parts: Parts) -> j
     if parts.tensor_scale is not None:
         scale = effective_scale(parts.scale, parts.tensor_scale)
         parts = dataclasses.replace(parts, scale=scale, tensor_scale=None)
-    return _one_level(path, dtype, parts)
+    return _one_level(path, dtype, *varying_together(parts))
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
@@ -78,7 +78,7 @@ def _backward(path: choice.Implementation, _: np.dtype, saved: Saved, dy: Any) -
     on_xla, on_kernel = (
         functools.partial(end.dequantize_backward, saved.static) for end in (xla, kernels)
     )
-    gradients = choice.run(path, on_xla, on_kernel, parts, dy)
+    gradients = choice.run_backward(path, on_xla, on_kernel, parts, dy)
     dcode, ds, dz = map(like, gradients, (parts.packed, parts.scale, parts.offset))
     return (Parts(dcode, ds, dz, None, parts.layout),)
 

@@ -13,7 +13,7 @@ from jaxquant._contraction import Contraction
 from jaxquant._kernels import device
 from jaxquant._kernels import products as kernels
 from jaxquant._ops import choice
-from jaxquant._ops.autodiff import Saved, is_perturbed
+from jaxquant._ops.autodiff import Saved, is_perturbed, varying_together
 from jaxquant._ops.dequantization import dequantize
 from jaxquant._parts import Parts
 from jaxquant._qtensor import QTensor, parts_of
@@ -73,7 +73,7 @@ def product(
                 reason or kernels.name(x, weight, axes),
             )
     precision = tuple(precision) if isinstance(precision, list) else precision
-    return _jitted(_Product(axes, precision, dtype, path), x, weight)
+    return _jitted(_Product(axes, precision, dtype, path), *varying_together(x, weight))
 
 
 def _is_held(operand: Any) -> bool:

@@ -12,7 +12,7 @@ from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
 from jaxquant import _blocks, _calibration, _exact
 from jaxquant._kernels import elementwise as kernels
 from jaxquant._ops import choice
-from jaxquant._ops.autodiff import Saved, is_perturbed, like, straight_through
+from jaxquant._ops.autodiff import Saved, is_perturbed, like, straight_through, varying_together
 from jaxquant._parts import assemble, effective_scale
 from jaxquant._rounding import Gradients, Rounding
 from jaxquant._scheme import QParams
@@ -26,22 +26,31 @@ def apply(
     wanted = choice.resolve(implementation)
     obstacle = kernels.why_not(how, x.shape, x.dtype, x, wanted == "auto")
     if key is not None:
+        _check_key(key)
         obstacle = "the kernel has no stochastic rounding"
     path = choice.choose(wanted, obstacle, blackwell=True)[0] if x.size else "xla"
     run = _differentiable if how.fake or how.layout.held else _not_differentiable
     return run(how, path, x, given, key)
 
 
+def _check_key(key: Any) -> None:
+    dtype = getattr(key, "dtype", None)
+    typed = dtype is not None and jnp.issubdtype(dtype, jax.dtypes.prng_key)
+    if not (typed or dtype == np.uint32) or key.ndim != (0 if typed else 1):
+        got = repr(key) if dtype is None else f"an array of {dtype} with shape {key.shape}"
+        raise TypeError(f"key must be one PRNG key, such as jax.random.key(0); got {got}.")
+
+
 def _apply(how: Rounding, path: Any, x: jax.Array, given: QParams, key: jax.Array | None) -> Any:
     layout, fmt = how.layout, how.format
     stored = _stored(how, x, given)
     if stored is None:
-        result, stored = _round(how, path, False, x, None, key)
+        result, stored = _round(how, path, False, *varying_together(x, None, key))
     else:
         step = effective_scale(stored.scale, stored.tensor_scale, stored.scale.dtype)
         grid = _blocks.grid(x.shape, layout.block(x.ndim))
         params = jax.tree.map(lambda p: jnp.broadcast_to(p, grid), QParams(step, stored.offset))
-        result, _ = _round(how, path, given.scale is not None, x, params, key)
+        result, _ = _round(how, path, given.scale is not None, *varying_together(x, params, key))
     if how.fake:
         return result
     scale, offset = stored.scale, stored.offset
@@ -128,7 +137,7 @@ def _backward(how: Rounding, path: Any, clips: bool, saved: Saved, cotangents: A
         return cotangent, None, None
     wanted, (_, params, _) = saved.static, saved.arrays
     ends = (functools.partial(end.backward, how, clips, wanted) for end in (xla, kernels))
-    dx, ds, dz = choice.run(path, next(ends), next(ends), *saved.arrays, cotangent)
+    dx, ds, dz = choice.run_backward(path, next(ends), next(ends), *saved.arrays, cotangent)
     if not (wanted.scale or wanted.offset):
         return dx, None, None
     return dx, QParams(like(ds, params.scale), like(dz, params.offset)), None

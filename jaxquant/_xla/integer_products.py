@@ -49,13 +49,15 @@ def product(left: Parts, right: Parts, axes: Contraction, dtype: np.dtype) -> ja
         limbs = _limbs(rows.codes(), offset)
         return [(split(codes), zero) for codes, zero in limbs], scale.astype(working)
 
-    def add_run(total: jax.Array, run: Any) -> tuple[jax.Array, None]:
+    def of_run(run: Any) -> jax.Array:
         (a_limbs, a_scale), (b_limbs, b_scale), length = run
         terms = [[_dot(x, y, length) for y in b_limbs] for x in a_limbs]
-        return total + _combine(terms, working) * a_scale[:, :, None] * b_scale[:, None, :], None
+        return _combine(terms, working) * a_scale[:, :, None] * b_scale[:, None, :]
 
-    total = jnp.zeros((*a.scale.shape[:2], b.scale.shape[1]), working)
-    total, _ = lax.scan(add_run, total, (runs(a), runs(b), lengths))
+    every = runs(a), runs(b), lengths
+    # On a mesh, the carry has to be sharded as a run's product is. Only that one's type is used.
+    total = jnp.zeros_like(of_run(jax.tree.map(lambda array: array[0], every)))
+    total, _ = lax.scan(lambda total, run: (total + of_run(run), None), total, every)
     return axes.unflatten(total, left.shape, right.shape)
 
 

@@ -34,7 +34,7 @@ def product(
         return float_product(a, b, axes, precision, dtype)
 
     def on_cpu() -> jax.Array:
-        if not tiled_products.applies(right, axes):
+        if not tiled_products.applies(left, right, axes):
             return whole()
         return tiled_products.product(values(left, working), right, axes).astype(dtype)
 

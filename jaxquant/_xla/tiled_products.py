@@ -22,7 +22,9 @@ _TILE_ELEMENTS = 2**20
 _LAST_WITH_LAST = (((1,), (1,)), ((), ()))
 
 
-def applies(weight: Parts, axes: Contraction) -> bool:
+def applies(x: jax.Array | Parts, weight: Parts, axes: Contraction) -> bool:
+    if not all(jax.typeof(leaf).sharding.mesh.empty for leaf in jax.tree.leaves((x, weight))):
+        return False  # Tiles would cut across shards.
     _, rows, length = axes.right.sizes(weight.shape)
     return rows * length > _TILE_ELEMENTS // 4 and weight.order[-1] not in axes.right.batch
 
