@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxquant import _blocks, _calibration, _inputs
+from jaxquant import _blocks, _calibration, _exact, _inputs
 from jaxquant._blocks import Shape
 from jaxquant._ops import choice
 from jaxquant._ops.quantization import fake_quantize
@@ -71,14 +71,18 @@ def _follows_the_batch(scheme: Scheme) -> ValueError:
 
 @functools.partial(jax.jit, static_argnums=1)
 def of_batch(x: jax.Array, size: int | None = None) -> Range:
-    """The range of `x`, by blocks of `size` channels. An empty or non-finite `x` is not seen."""
+    """The range of the finite elements of `x`, by blocks of `size` channels.
+
+    An empty or non-finite `x` is not seen.
+    """
     x = lax.stop_gradient(x).astype(jnp.float32)
     block = (None,) * (x.ndim - 1) + (size,) * (x.ndim > 0)
+    finite = jnp.isfinite(x)
     low, high = (
-        _blocks.reduce(extreme, x, block).reshape(() if size is None else -1)
+        _blocks.reduce(extreme, jnp.where(finite, x, 0), block).reshape(() if size is None else -1)
         for extreme in (jnp.min, jnp.max)
     )
-    return Range(low, high, jnp.isfinite(x).all() & (x.size > 0))
+    return Range(low, high, finite.all() & (x.size > 0))
 
 
 def advance(
@@ -105,9 +109,12 @@ def advance(
 
 @functools.partial(jax.jit, static_argnums=2)
 def _moved(old: Range, new: Range, momentum: float) -> Range:
+    """Until a batch is seen, each one gets its own range, which the next replaces."""
+
     def mixed(a: jax.Array, b: jax.Array) -> jax.Array:
+        a = _exact.at_least_float32(a)  # A narrower dtype would round each step away.
         average = jnp.where(old.seen > 0, momentum * a + (1 - momentum) * b, b)
-        return jnp.where(new.seen, average, a).astype(a.dtype)
+        return jnp.where(new.seen | (old.seen == 0), average, a).astype(a.dtype)
 
     seen = jnp.where(new.seen, 1, old.seen)
     return Range(mixed(old.low, new.low), mixed(old.high, new.high), seen)

@@ -1,5 +1,7 @@
 """Separating what an optimizer may change from what it may not."""
 
+import sys
+from collections.abc import Mapping
 from typing import Any
 
 import jax
@@ -7,22 +9,39 @@ import jax.numpy as jnp
 
 from jaxquant._qtensor import QTensor
 
+_STATISTICS = ("quant", "batch_stats")
+
 
 def partition(tree: Any) -> tuple[Any, Any]:
     """`(trainable, frozen)`: two trees like `tree`, each with None where the other has the leaf.
 
     Float arrays and differentiable QTensors are trainable. Other QTensors are frozen whole, scales
     too, and so is every other leaf. So `jax.grad` and Optax take `trainable` as it is.
+    Running statistics are frozen too: `nnx.BatchStat`s, and Linen's "quant" and "batch_stats".
 
     >>> params = {"w": jq.quantize(jnp.ones((4, 2)), "int4"), "b": jnp.zeros(2)}
     >>> trainable, frozen = jq.partition(params)
     >>> trainable["w"], frozen["b"]
     (None, None)
     """
-    leaves, structure = jax.tree.flatten(tree, lambda node: isinstance(node, QTensor))
-    trainable = [leaf if _is_trainable(leaf) else None for leaf in leaves]
-    frozen = [None if _is_trainable(leaf) else leaf for leaf in leaves]
+    leaves, structure = jax.tree.flatten(tree, _is_quantized)
+    is_linen = isinstance(tree, Mapping) and "params" in tree
+    trains: list[bool] = []
+    for path, node in jax.tree.leaves_with_path(tree, lambda n: _is_quantized(n) or _is_stat(n)):
+        fixed = _is_stat(node) or (is_linen and getattr(path[0], "key", None) in _STATISTICS)
+        trains += [not fixed and _is_trainable(x) for x in jax.tree.leaves(node, _is_quantized)]
+    trainable = [leaf if train else None for leaf, train in zip(leaves, trains, strict=True)]
+    frozen = [None if train else leaf for leaf, train in zip(leaves, trains, strict=True)]
     return jax.tree.unflatten(structure, trainable), jax.tree.unflatten(structure, frozen)
+
+
+def _is_quantized(node: Any) -> bool:
+    return isinstance(node, QTensor)
+
+
+def _is_stat(node: Any) -> bool:
+    nnx = sys.modules.get("flax.nnx")  # Flax is optional, and loaded if a tree holds its variables.
+    return nnx is not None and isinstance(node, nnx.BatchStat)
 
 
 def _is_trainable(leaf: Any) -> bool:

@@ -62,13 +62,23 @@ def _multiply(hook: Hook, args: tuple[Any, ...], kwargs: dict[str, Any]) -> jax.
     with _usage.named(product.name):
         weight = _operand(weight, x.dtype, product, learned)
         if running is not None:
+            _require_values(running.current())
             scheme = activation_scheme(recipe, x.shape, ())
             inputs = running.advance(x, scheme, product.name, isinstance(weight, QTensor) or None)
         return product.function(recipe, inputs, *args[:at], x, weight, *args[at + 2 :], **kwargs)
 
 
+def _require_values(state: Any) -> None:
+    if any(isinstance(leaf, jax.ShapeDtypeStruct) for leaf in state):
+        raise ValueError(
+            "its learned scales or its running range are still abstract, and a float checkpoint "
+            "has neither. Load that into the float model, and then call jq.nnx.prepare."
+        )
+
+
 def _operand(weight: Any, dtype: Any, product: Product, learned: Learned) -> QTensor | Master:
     plan = product.plan
+    _require_values(learned)
     if product.frozen and not isinstance(weight, QTensor):
         raise TypeError(
             "it was quantized, and now holds a float array. Load float weights into the float "

@@ -11,7 +11,7 @@ from jaxquant import _ranges, _usage, _weights
 from jaxquant._ranges import Range
 from jaxquant._recipe import Recipe, Rules, for_serving
 from jaxquant._weights import Learned, Plan
-from jaxquant.nnx import _copying, _hooks, _layers, _observing, _selection, _variables
+from jaxquant.nnx import _copying, _hooks, _layers, _observing, _reading, _selection, _variables
 from jaxquant.nnx._observing import Forward
 from jaxquant.nnx._running import FakeQuantize, RunningRange
 from jaxquant.nnx._selection import Weight
@@ -59,7 +59,8 @@ def prepare[M: nnx.Module](
     """A copy of `model` to train, whose float weights are quantized on each use. Then `convert` it.
 
     The arguments are `quantize_model`'s. Static scales follow a running range, which `data` sets
-    if it is given, and else the first batch in training mode.
+    if it is given, and else the first batch in training mode. The ranges start in evaluation mode
+    if the model's own layers, such as BatchNorm and Dropout, are all in it.
 
     >>> model = nnx.Linear(256, 64, rngs=nnx.Rngs(0))
     >>> training = jq.nnx.prepare(model, "w4a16")
@@ -68,7 +69,9 @@ def prepare[M: nnx.Module](
     (256, 64)
     """
     with _copy_of(model, "prepare") as model:
-        install(model, _selection.select(model, recipe), data, forward)
+        chosen = _selection.select(model, recipe)
+        _reading.warn_of_direct_reads(model, [weight for weight, _ in chosen])
+        install(model, chosen, data, forward)
     return model
 
 
@@ -126,13 +129,28 @@ def install(
     ranges: dict[int, Range] = {id(layer): _ranges.empty((), stack) for layer, _, stack in static}
     if static and data is not None:
         ranges = _observing.observe(model, static, data, forward)
+    fixed = True if static and _is_evaluating(model) else None
     for weight, plan, stack in plans:
         learned = Learned(*(None if v is None else nnx.Param(v) for v in plan.initial(stack)))
         for layer, _ in weight.layers:
-            running = RunningRange(ranges[id(layer)]) if plan.recipe.static else None
+            running = None
+            if plan.recipe.static:
+                running = RunningRange(ranges[id(layer)], use_running_average=fixed)
             with _usage.named(weight.name):
                 _layers.make_ready(layer, plan, weight.variable.dtype)
             _layers.set_hook(layer, weight.name, plan, learned, running, frozen=False)
+
+
+def _is_evaluating(model: nnx.Module) -> bool:
+    """`eval()` leaves no mark but these attributes, on the layers that have them."""
+    modes = [
+        mode
+        for _, node in nnx.iter_graph(model)
+        if isinstance(node, nnx.Module)
+        for name in ("deterministic", "use_running_average")
+        if isinstance(mode := getattr(node, name, None), bool)
+    ]
+    return bool(modes) and all(modes)
 
 
 def _freeze(weight: Weight) -> None:
