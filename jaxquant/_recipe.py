@@ -30,6 +30,7 @@ class Recipe:
         static: one scale for the whole input instead, from data or from a running range.
         gradients: "float8_e5m2", "float8_e4m3fn" or "int8": the format of the output's gradient.
             A prepared layer then runs its product and both backward products in 8 bits.
+        method: how codes are chosen. "rtn", which rounds to the nearest, is the only one.
         learn_scale: train the weight's scales and offsets too, in a prepared layer.
         calibration: as in `Scheme`.
         scale_dtype: by default bfloat16 for groups, and else float32.
@@ -47,6 +48,7 @@ class Recipe:
     activations: _formats.FormatName | None = None
     static: bool = False
     gradients: _formats.FormatName | None = None
+    method: str = "rtn"
     learn_scale: bool = False
     calibration: str = "minmax"
     scale_dtype: Any = None
@@ -70,6 +72,8 @@ class Recipe:
             )
         if self.activations is not None:
             vars(self).update(activations=_formats.canonical_name(self.activations))
+        if self.method != "rtn":
+            raise ValueError(f'Unknown method {self.method!r}. Use "rtn", which rounds to nearest.')
         as_flag("learn_scale", self.learn_scale)
         if as_flag("static", self.static) and self.activations is None:
             raise ValueError(

@@ -67,3 +67,9 @@ def test_a_recipe_can_be_varied_compared_and_printed():
 def test_bad_recipes(make, message):
     with pytest.raises(ValueError, match=message):
         make()
+
+
+def test_the_only_method_rounds_to_nearest():
+    assert jq.Recipe("int4", method="rtn") == jq.Recipe("int4")
+    with pytest.raises(ValueError, match="Unknown method 'best'"):
+        jq.Recipe.named("w4a16", method="best")
