@@ -21,7 +21,15 @@ from jaxquant import testing
 sys.path.insert(0, str(Path(__file__).parents[1] / "examples"))
 from llama import Block, Config, Generator, Llama
 
-CONFIG = Config(128256, 4096, 14336, 32, 32, 8, 128, max_position_embeddings=8192)
+CONFIG = Config(
+    vocab_size=128256,
+    hidden_size=4096,
+    intermediate_size=14336,
+    num_hidden_layers=32,
+    num_attention_heads=32,
+    num_key_value_heads=8,
+    head_dim=128,
+)
 PREFILL, TRAINING, DECODED = 4096, (4, 2048), 64
 TRAINED = {
     "bfloat16": None,
@@ -80,7 +88,7 @@ def prepare_inference(recipe: str, scan: bool) -> Timers:
     return timers
 
 
-def prepare_training(name: str) -> Timers:
+def training_step(name: str) -> Callable[[], Any]:
     """One block's loss, gradients and update."""
     block = Block(CONFIG, dtype=jnp.bfloat16, rngs=nnx.Rngs(0))
     x = normal((*TRAINING, CONFIG.hidden_size), 0)
@@ -99,28 +107,27 @@ def prepare_training(name: str) -> Timers:
     with jq.implementation("xla" if "XLA" in name else "auto"):
         compiled = functools.partial(step.lower(block, x).compile(), block, x)
     testing.assert_close(compiled()[0], expected, rtol=0.05)
-    return {"step": lambda: 1e3 * wall_seconds([compiled], 15)[0]}
+    return compiled
+
+
+def prepare_training() -> Timers:
+    # The steps take turns, because the GPU's clock follows its temperature.
+    steps = [training_step(name) for name in TRAINED]
+    return {"steps": lambda: [1e3 * seconds for seconds in wall_seconds(steps, 25)]}
 
 
 def main() -> None:
     options = runner.options(__doc__)
-    os.environ["XLA_PYTHON_CLIENT_ALLOCATOR"] = "cuda_async"  # It takes only what it needs.
-    steps = runner.run(
-        [functools.partial(prepare_training, name) for name in TRAINED], options.workers
-    )
+    os.environ["XLA_PYTHON_CLIENT_MEM_FRACTION"] = "0.47"
+    [trained] = runner.run([prepare_training], 1)
+    steps = zip(TRAINED, trained["steps"], strict=True)
     training = runner.table(
-        ["Recipe", "Step, ms", "Speed-up"],
-        [
-            [n, f"{r['step']:.2f}", f"{steps[0]['step'] / r['step']:.2f}"]
-            for n, r in zip(TRAINED, steps, strict=True)
-            if r
-        ],
+        ["Recipe", "Step, ms", "Of bfloat16's time"],
+        [[name, f"{ms:.2f}", f"{ms / trained['steps'][0]:.3f}"] for name, ms in steps],
     )
-    # Each model starts as 16 GB of floats, so three at a time fit in 80 GB.
-    groups = [
-        [("bfloat16", False), ("w8a8", False), ("fp8", False)],
-        [("w4a16", False), ("bfloat16", True), ("w4a16", True)],
-    ]
+    # Each model starts as 16 GB of floats, so two at a time fit in 80 GB.
+    groups = [[(recipe, scan) for recipe in ("bfloat16", "w4a16")] for scan in (False, True)]
+    groups.append([("w8a8", False), ("fp8", False)])
     columns = ("weights", "extra", "decode", "decode compile", "prefill", "prefill compile")
     rows = []
     for group in groups:
@@ -141,7 +148,7 @@ def main() -> None:
         "Its compiling, s",
     ]
     note = f"One block's training step on {TRAINING[0]} sequences of {TRAINING[1]} tokens:"
-    runner.write(options.out / "models.md", steps[0], runner.table(header, rows), note, training)
+    runner.write(options.out / "models.md", trained, runner.table(header, rows), note, training)
 
 
 if __name__ == "__main__":

@@ -60,7 +60,7 @@ def _gemlite(x: Any, codes: Any, scale: Any) -> Product:
 
 
 def _eight_bit(a: Any, b: Any) -> Product:
-    """`_int_mm` applies no scales. `_scaled_mm` runs without fast accumulation, as jaxquant does."""
+    """`_int_mm` applies no scales. `_scaled_mm` does not use fast accumulation, nor do we."""
     scales = torch.ones(len(a), 1, device="cuda"), torch.ones(1, len(b), device="cuda")
 
     def make() -> Callable[[], Any]:

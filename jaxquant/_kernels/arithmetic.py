@@ -13,17 +13,18 @@ from jaxquant._formats import Format
 from jaxquant._kernels.registers import MATRIX, ROWS, assembly, per_row
 
 # With a correctly rounded reciprocal, one step of correction gives the correctly rounded quotient
-# (Markstein). The first line flushes a subnormal x, and the second keeps Inf out of the remainder.
+# (Markstein). The first line flushes a subnormal x, and `bound` keeps Inf out of the remainder.
 _DIVIDE = """
     .reg .f32 x, q, e;
     mul.ftz.f32 x, $1, $2;
-    min.NaN.xorsign.abs.f32 x, x, 0f4E000000;
+    {bound}
     mul.rn.f32 q, x, $4;
     neg.f32 x, x;
     fma.rn.f32 e, q, $3, x;
     neg.f32 e, e;
     fma.rn.f32 q, e, $4, q;
 """
+_BOUND = "min.NaN.xorsign.abs.f32 x, x, 0f4E000000;"
 _AS_IT_IS = "mov.f32 $0, q;"
 _AS_INTEGER = ".reg .s32 i; cvt.rni.s32.f32 i, q; mov.b32 $0, i;"  # NaN becomes 0.
 _DIVIDE_ANY = ".reg .f32 x; mul.ftz.f32 x, $1, 1.0; div.rn.f32 x, x, $2; mul.ftz.f32 $0, x, 1.0;"
@@ -41,8 +42,10 @@ def divide(x: Any, divisor: Any, interpret: bool) -> jax.Array:
 class Grid:
     """The values that each row's scale and offset can give."""
 
-    def __init__(self, fmt: Format, scale: jax.Array, offset: Any, interpret: bool) -> None:
-        self.format, self.interpret = fmt, interpret
+    def __init__(
+        self, fmt: Format, scale: jax.Array, offset: Any, calibrated: bool, interpret: bool
+    ) -> None:
+        self.format, self.calibrated, self.interpret = fmt, calibrated, interpret
         self.scale = _exact.flush(scale.astype(jnp.float32))
         # Adding this zero also turns a code of -0 into 0.
         zero = jnp.where(self.scale == self.scale, np.float32(0), np.float32(1))
@@ -61,7 +64,11 @@ class Grid:
 
     def _divide(self, x: jax.Array, ending: str) -> jax.Array:
         divisor = (per_row(v, x.shape) for v in (self.factor, self.mantissa, self.reciprocal))
-        return assembly(_DIVIDE + ending, x.astype(jnp.float32), *divisor)
+        return assembly(
+            _DIVIDE.format(bound="" if self.calibrated else _BOUND) + ending,
+            x.astype(jnp.float32),
+            *divisor,
+        )
 
     def rounded(self, ratio: jax.Array) -> jax.Array:
         """An integer format's code before clipping."""

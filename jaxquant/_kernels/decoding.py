@@ -175,15 +175,11 @@ def _floats(words: Any, fmt: Format, _: jax.Array, dtype: Any, interpret: bool) 
     return planes
 
 
-def _entries(words: Any, fmt: Format, zero: jax.Array, dtype: Any, interpret: bool) -> list[Any]:
+def _entries(words: Any, fmt: Format, _: jax.Array, dtype: Any, interpret: bool) -> list[Any]:
     table = np.zeros(16, dtype)
     table[: len(fmt.table)] = np.array(fmt.table) * unit(fmt, dtype)
     # The entries' low bytes and their high bytes, each as four words.
     byte_tables = table.view(np.uint8).reshape(16, 2).T.copy().view(np.uint32).tolist()
-
-    # Of two constants in an instruction, the assembler would load one anew each time.
-    blank = per_row(lax.bitcast_convert_type(zero, jnp.uint32) << 1, words.shape)
-    byte_tables = [[blank | np.uint32(a), b, blank | np.uint32(c), d] for a, b, c, d in byte_tables]
 
     def permute(a: Any, b: Any, selector: Any) -> jax.Array:
         """The four bytes of `a` and `b` that the selector's low four nibbles name."""

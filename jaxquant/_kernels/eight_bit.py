@@ -79,14 +79,16 @@ def choose_tiles(m: int, n: int, most_tokens: int, cores: int) -> tuple[int, int
     def cycles(option: tuple[int, int]) -> float:
         tokens, sides = option
         rounds = math.ceil(math.ceil(m / tokens) * math.ceil(n / (64 * sides)) / cores)
-        multiplying, loading = sides * max(2 * tokens, 64 + tokens), 3 * (tokens + 64 * sides)
+        # Each warpgroup reads x from shared memory anew, and two alone leave gaps between runs.
+        multiplying = sides * (2 * tokens + 32) * (1.1 if sides < 3 and most_tokens < 256 else 1)
+        loading = 2.5 * (tokens + 64 * sides)
         return rounds * max(multiplying, loading)
 
     counts = {math.ceil(m / limit) for limit in (32, 64, 128, 256) if limit <= most_tokens}
     sizes = [math.ceil(m / count) for count in sorted(counts)]
     tokens = [size + -size % (8 if size <= 32 else 32) for size in sizes]
     return min(
-        ((t, sides) for t in tokens for sides in (3, 2, 1) if sides < 3 or t <= 128), key=cycles
+        ((t, sides) for t in tokens for sides in (2, 3, 1) if sides < 3 or t <= 128), key=cycles
     )
 
 

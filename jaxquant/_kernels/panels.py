@@ -118,8 +118,8 @@ def run(
     def buffer(operand: Operand) -> Any:
         rows, columns = shape(operand, PANEL_ROWS, g.width)
         size = columns * operand.dtype.itemsize
-        # Long rows are cut in two where the registers allow it, so that any array size will do.
-        pieces = 2 if size > 128 and not g.flips(operand) else 1
+        # Long rows are cut up where the registers allow it, so that any array size will do.
+        pieces = 1 if g.flips(operand) else max(size // 128, 1)
         panels = g.tile, pieces, rows, columns // pieces
         return plgpu.SMEM(panels, operand.dtype, transforms=swizzled(size // pieces))
 
@@ -261,7 +261,10 @@ class _Tile:
 
         def step(panel: Any, totals: list[jax.Array]) -> list[jax.Array]:
             triples = zip(ops, totals, fn(panel), strict=True)
-            return [both(total, reduce(terms, axis=1)) for (reduce, both), total, terms in triples]
+            return [
+                both(total, reduce(terms, axis=1).astype(jnp.float32))
+                for (reduce, both), total, terms in triples
+            ]
 
         zeros = [_in_every_row(jnp.float32(0)) for _ in ops]
         totals = lax.fori_loop(start, start + self.g.segment, step, zeros)
@@ -273,7 +276,7 @@ class _Tile:
 
     def calibrate(self, start: int, x: _Stream, scheme: Scheme) -> list[jax.Array]:
         def values(panel: Any) -> list[jax.Array]:
-            loaded = self.load(x, panel).astype(jnp.float32)
+            loaded = self.load(x, panel)  # 16-bit extremes are found two at a time.
             return [jnp.abs(loaded)] if scheme.symmetric else [loaded, loaded]
 
         ops = [(jnp.max, jnp.maximum), (jnp.min, jnp.minimum)][: 2 - scheme.symmetric]

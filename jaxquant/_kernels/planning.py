@@ -114,14 +114,16 @@ def _cycles(problem: Problem, plan: Plan) -> float:
     """An estimate, with constants fitted to timings on an H100."""
     warpgroups = plan.row_warpgroups * plan.k_warpgroups
     # For 64 by 64 codes, on a busy multiprocessor, and in a warpgroup that has one to itself.
-    busy = max(125, 45 + 2 * plan.tokens) + 40 * (problem.bits == 8)
+    busy = max(125, 45 + 2 * plan.tokens) + (40 if plan.tokens <= 160 else 15) * (problem.bits == 8)
     per_tile = max(busy, (busy + 160) / warpgroups)
     compute = per_tile * plan.row_warpgroups * plan.tile_k / 64
     # A shallow pipeline leaves the memory's latency bare.
     waiting = 2200 / max(plan.stages - plan.k_warpgroups, 1) if plan.tokens > 32 else 0
-    step = max(compute, _stage_bytes(problem, plan) / 40, min(waiting, 1.5 * compute))
+    step = max(compute, _stage_bytes(problem, plan) / 40, min(waiting, 1.2 * compute))
     fixed = (
         4000 + 12 * plan.tokens + 100 * warpgroups + (1500 + 20 * plan.tokens) * (plan.split - 1)
     )
+    # Scales that do not travel with their codes make a last, partial tile cost another kernel.
+    fixed += 2500 * (problem.group >= problem.k and problem.n % plan.rows > 0)
     blocks = math.ceil(problem.n / plan.rows) * math.ceil(problem.m / plan.tokens) * plan.split
     return math.ceil(blocks / problem.cores) * (fixed + step * plan.steps(problem.k))

@@ -37,6 +37,7 @@ class View:
     length: int
     inner: int
     run: int
+    wide: bool = False  # Panels of 128 columns, where the blocks allow them.
 
     @classmethod
     def of(cls, layout: Layout, shape: Shape) -> "View":
@@ -57,7 +58,7 @@ class View:
     def width(self) -> int:
         if self.stacked:
             return 32 if self.length % 64 or self.length <= 32 * PANEL_ROWS else 64
-        return 32 if self.run < self.length and self.run % 64 else 64
+        return math.gcd(128 if self.wide else 64, self.run if self.run < self.length else 0)
 
     @property
     def padding(self) -> tuple[int, int]:
@@ -87,7 +88,9 @@ class View:
         else:
             sizes = (self.outer, inner, length) if inner > 1 else (1, self.outer, length)
         panels = self.block_panels
-        wanted = 2 ** int(math.log2(_TILE_BYTES / (max(input_bytes, 2) * self.width * PANEL_ROWS)))
+        # Calibration waits for a whole tile, so more and smaller ones keep memory busier.
+        size = _TILE_BYTES // (2 if whole_blocks else 1)
+        wanted = 2 ** int(math.log2(max(size / (max(input_bytes, 2) * self.width * PANEL_ROWS), 1)))
         if whole_blocks:
             segment = panels
         else:
