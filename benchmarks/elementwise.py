@@ -131,7 +131,10 @@ def prepare_copy() -> Timers:
 def main() -> None:
     options = runner.options(__doc__)
     cases = [(name, index) for name in SCHEMES for index in range(WORKS)]
-    jobs = [prepare_copy, *(functools.partial(prepare, *case) for case in cases)]
+    jobs: list[Callable[[], Timers]] = [
+        prepare_copy,
+        *(functools.partial(prepare, *case) for case in cases),
+    ]
     copy, *results = runner.run(jobs, options.workers)
     rows = [
         [

@@ -27,7 +27,17 @@ _DIVIDE = """
 _BOUND = "min.NaN.xorsign.abs.f32 x, x, 0f4E000000;"
 _AS_IT_IS = "mov.f32 $0, q;"
 _AS_INTEGER = ".reg .s32 i; cvt.rni.s32.f32 i, q; mov.b32 $0, i;"  # NaN becomes 0.
-_DIVIDE_ANY = ".reg .f32 x; mul.ftz.f32 x, $1, 1.0; div.rn.f32 x, x, $2; mul.ftz.f32 $0, x, 1.0;"
+# A zero would send the whole warp down the division's slow path, so it goes in as a one.
+_DIVIDE_ANY = """
+    .reg .f32 x, q;
+    .reg .pred zero;
+    mul.ftz.f32 x, $1, 1.0;
+    setp.eq.f32 zero, x, 0.0;
+    selp.f32 q, 1.0, x, zero;
+    div.rn.f32 q, q, $2;
+    selp.f32 x, x, 1.0, zero;
+    mul.ftz.f32 $0, q, x;
+"""
 
 
 def divide(x: Any, divisor: Any, interpret: bool) -> jax.Array:

@@ -1,5 +1,6 @@
 """Quantizing, dequantizing and their gradients on a GPU, with the XLA back end's signatures."""
 
+import dataclasses
 import functools
 import math
 from collections.abc import Sequence
@@ -111,6 +112,8 @@ def backward(
 @functools.partial(jax.jit, static_argnames=("dtype", "interpret"))
 def dequantize(parts: Parts, dtype: np.dtype, interpret: bool) -> jax.Array:
     view, fmt = View.of(parts.layout, parts.shape), parts.layout.format
+    # Narrow panels of 4-bit codes would be read in pieces of only 32 bytes.
+    view = dataclasses.replace(view, wide=fmt.bits == 4)
     whole = fmt.kind == "integer" and (parts.offset is None or parts.offset.dtype.kind in "iu")
 
     def function(grid: Grid, codes: jax.Array) -> tuple[list[jax.Array], list[jax.Array]]:
@@ -179,7 +182,9 @@ def _run(
     g = view.geometry(input_bytes, whole_blocks=isinstance(params, Scheme))
 
     def bound(scale: jax.Array, offset: jax.Array | None = None) -> Any:
-        return functools.partial(function, Grid(how.format, scale, offset, interpret))
+        return functools.partial(
+            function, Grid(how.format, scale, offset, isinstance(params, Scheme), interpret)
+        )
 
     def loadable(array: jax.Array) -> jax.Array:
         return view.parameter_in(array if array.dtype in _LOADED else array.astype(jnp.float32), g)
