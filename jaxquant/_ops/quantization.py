@@ -61,8 +61,8 @@ def quantize(
         tensor_scale: the factor on float8_e4m3fn scales. By default it is calibrated along with
             the scale, or absent if the scale is given.
         key: a PRNG key makes the rounding stochastic, and unbiased.
-        differentiable: hold codes, scales and offsets as float32, so that gradients can pass through
-            them. That saves no memory. Without it, differentiating raises.
+        differentiable: hold codes, scales and offsets as float32, so that gradients can pass
+            through. That saves no memory. Without it, differentiating raises.
         implementation: see `jq.implementation`.
 
     >>> jq.quantize(jnp.array([2.5, -4.5, 300.0]), "int8", scale=1.0).unpack().tolist()
@@ -108,7 +108,7 @@ def quantize_contracted(
     offset: Any = None,
     tensor_scale: Any = None,
 ) -> QTensor:
-    """`quantize`, with the axes that a product will contract stored last, on a kernel if one fits."""
+    """`quantize`, with the axes that a product will contract stored last, on a kernel if any."""
     how = Rounding(Layout.of(scheme, x.shape, last))
     given = _given(x, scheme, scale, offset, tensor_scale)
     return from_parts(rounding.apply(how, x, given, None, choice.lenient()), x.dtype)
