@@ -119,6 +119,13 @@ def _scratch(
     sides, turns, panels = plan.row_warpgroups, plan.k_warpgroups, plan.tile_k // kernel.panel
     x_width = math.gcd(problem.k, 64, problem.group if plan.scale_sums and kernel.grouped else 0)
     staged = parameters if kernel.staged else ()
+
+    def parameter_tiles(dtype: np.dtype) -> Any:
+        """Each stage has to start at a multiple of 128 bytes, which may take some spare columns."""
+        groups = kernel.groups_per_stage
+        spare = -plan.rows % 128 if groups * plan.rows * dtype.itemsize % 128 else 0
+        return plgpu.SMEM((plan.stages, groups, plan.rows + spare), dtype)
+
     scratch = {
         "x_tiles": plgpu.SMEM(
             (plan.stages, plan.tokens, plan.tile_k),
@@ -135,12 +142,7 @@ def _scratch(
             words.dtype,
             transforms=swizzled(kernel.panel * problem.bits // 8),
         ),
-        "parameter_tiles": [
-            plgpu.SMEM((plan.stages, kernel.groups_per_stage, max(plan.rows, 128)), p.dtype)
-            if kernel.groups_per_stage * plan.rows * p.dtype.itemsize % 128
-            else plgpu.SMEM((plan.stages, kernel.groups_per_stage, plan.rows), p.dtype)
-            for p in staged
-        ],
+        "parameter_tiles": [parameter_tiles(p.dtype) for p in staged],
         "y_tiles": edges.buffers(sides, plan.tokens, kernel.out_dtype),
         "filled": plgpu.Barrier(num_arrivals=1 + panels + len(staged), num_barriers=plan.stages),
         "emptied": plgpu.Barrier(num_arrivals=sides, num_barriers=plan.stages),

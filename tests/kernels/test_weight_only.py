@@ -1,5 +1,6 @@
 import dataclasses
 import functools
+import itertools
 import math
 import re
 
@@ -10,7 +11,8 @@ import pytest
 
 import jaxquant as jq
 from jaxquant import testing
-from jaxquant._kernels import planning
+from jaxquant._formats import lookup
+from jaxquant._kernels import decoding, planning, weight_only
 from jaxquant.testing import oracle
 from tests.kernels.modes import every_mode, exercise, lowered, running_modes
 
@@ -79,6 +81,7 @@ def test_sizes_that_do_not_divide(mode, m, k, n, fmt, group, options):
         (20, 1280, 32, planning.Plan(24, 4, 1, 1, 256, 2, False)),
         (64, 1280, None, planning.Plan(64, 2, 2, 1, 128, 4, False)),
         (100, 896, 64, planning.Plan(104, 1, 2, 2, 128, 4, False)),
+        (48, 640, 128, planning.Plan(48, 3, 1, 1, 128, 4, False)),
         (300, 384, 128, planning.Plan(152, 2, 1, 1, 64, 4, False)),
         (256, 320, 32, planning.Plan(256, 2, 1, 1, 64, 2, False)),
     ],
@@ -233,6 +236,26 @@ def test_every_problem_has_a_plan_that_covers_it(m, bits):
             assert plan.steps(k) * plan.tile_k * plan.split >= k
             assert plan.stages % plan.k_warpgroups == 0
             assert plan.scale_sums or not float_offset
+
+
+@pytest.mark.parametrize("name", ["int4", "int8"])
+def test_every_plan_fits_shared_memory_with_aligned_stages(name):
+    # A GPU faults on a misaligned copy, and neither lowering nor the interpreter notices one.
+    fmt = lookup(name)
+    words = jax.eval_shape(lambda w: decoding.as_words(w, fmt), np.zeros((1, 64), np.uint8))
+    for m, group, out in itertools.product((1, 24, 64, 100, 640), (16, 64, 128, 4096), (BF16, F32)):
+        size = jnp.dtype(out).itemsize
+        problem = planning.Problem(m, 4096, 4096, fmt.bits, group, False, False, size, 132)
+        for plan in planning.candidates(problem):
+            kernel = weight_only.Kernel(problem, plan, fmt, True, jnp.dtype(out), False)
+            parameters = np.zeros(1, F32), np.zeros(1, np.int8)
+            scratch = weight_only._scratch(kernel, np.zeros(1, BF16), words, parameters)
+            buffers = [b for b in jax.tree.leaves(scratch) if hasattr(b, "transforms")]
+            sizes = [math.prod(b.shape) * jnp.dtype(b.dtype).itemsize for b in buffers]
+            assert all(
+                size // b.shape[0] % 128 == 0 for size, b in zip(sizes, buffers, strict=True)
+            )
+            assert sum(size + -size % 1024 for size in sizes) + 256 <= 227 * 1024
 
 
 @pytest.mark.gpu
