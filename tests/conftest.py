@@ -18,6 +18,15 @@ def pytest_addoption(parser):
     )
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """The kernels' own interpreted cases take a third of the time, so they are a group apart."""
+    for item in items:
+        parameters = item.callspec.params if hasattr(item, "callspec") else {}
+        if item.path.parent.name == "kernels" and parameters.get("mode") == "interpret":
+            item.add_marker("interpreted")
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") is None:
         return
