@@ -20,7 +20,7 @@ LAYERS = """
     _formats _blocks _exact _packing _codec _inputs _scheme _layout _parts _calibration _rounding
     _contraction _rows _adopting _indexing _rearranging _transform _usage _qtensor _xla _kernels
     _ops _recipe _weights _ranges _training _layer_products _methods _trees _params _tracing _files
-    nnx linen interop testing __init__
+    checkpoint nnx linen interop testing __init__
 """.split()  # noqa: SIM905
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*runs on XLA")
