@@ -14,6 +14,7 @@ from jaxquant._qtensor import QTensor, concatenate
 from jaxquant._recipe import Recipe
 from jaxquant._scheme import QParams, Scheme
 from jaxquant._tracing.explain import explain
+from jaxquant._transform import InputTransform
 from jaxquant._trees import combine, partition
 
 if TYPE_CHECKING:
@@ -22,6 +23,7 @@ if TYPE_CHECKING:
     from jaxquant import testing as testing
 
 __all__ = [
+    "InputTransform",
     "QParams",
     "QTensor",
     "Recipe",

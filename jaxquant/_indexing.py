@@ -7,73 +7,85 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxquant import _blocks, _inputs
-from jaxquant._blocks import Shape
+from jaxquant._blocks import Block, Shape
 from jaxquant._parts import Parts
 
 # One term of an index, and the axis it applies to. None and ... apply to no axis.
 type _Term = tuple[int | None, Any]
 
 
-def index(parts: Parts, key: Any) -> Parts:
-    shape, block = parts.shape, parts.block
-    terms = _normalize(key, shape)
+class Selection:
+    """What `key` picks from a tensor of `shape` in blocks of `block`.
 
-    def select(array: jax.Array | None) -> Any:
+    Each axis of the result has a length in `shape`, a size in `block`, and in `sources` the axis
+    that it was sliced from, if any.
+    """
+
+    def __init__(self, key: Any, shape: Shape, block: Block) -> None:
+        self._shape, self._block = shape, block
+        self._terms = terms = _normalize(key, shape)
+        self.key = tuple(term for _, term in terms)
+        axes: list[tuple[int | None, int, int | None]] = []
+        gathers = [i for i, (axis, term) in enumerate(terms) if axis is not None and _gathers(term)]
+        gathered = np.broadcast_shapes(*(jnp.shape(terms[i][1]) for i in gathers))
+        shared = all(
+            block[a] is None for a, term in terms if getattr(term, "ndim", 0) and a is not None
+        )
+        adjacent = bool(gathers) and gathers[-1] - gathers[0] == len(gathers) - 1
+        for i, (axis, term) in enumerate(terms):
+            if i == (gathers[0] if adjacent else 0):
+                axes += [(None, length, None if shared else 1) for length in gathered]
+            if term is None:
+                axes.append((None, 1, 1))
+            elif axis is not None and isinstance(term, slice):
+                axes.append((axis, len(range(shape[axis])[term]), block[axis]))
+        self.sources, self.shape, self.block = zip(*axes, strict=True) if axes else ((), (), ())
+
+    def takes_whole(self, axis: int) -> bool:
+        term = next(term for own, term in self._terms if own == axis)
+        return isinstance(term, slice) and term == slice(None)
+
+    def of_blocks(self, array: jax.Array | None) -> Any:
         """Index an array of one entry per block. Where one entry serves an axis, it stays one."""
         if array is None:
             return None
+        shape, block = self._shape, self._block
         return array[
             tuple(
                 term if a is None else _block_term(term, shape[a], block[a], array.shape[a])
-                for a, term in terms
+                for a, term in self._terms
             )
         ]
 
-    # Each axis of the result: the axis it was sliced from, if any, with its length and block.
-    axes: list[tuple[int | None, int, int | None]] = []
-    gathers = [i for i, (axis, term) in enumerate(terms) if axis is not None and _gathers(term)]
-    gathered = np.broadcast_shapes(*(jnp.shape(terms[i][1]) for i in gathers))
-    shared = all(
-        block[a] is None for a, term in terms if getattr(term, "ndim", 0) and a is not None
-    )
-    adjacent = bool(gathers) and gathers[-1] - gathers[0] == len(gathers) - 1
-    for i, (axis, term) in enumerate(terms):
-        if i == (gathers[0] if adjacent else 0):
-            axes += [(None, length, None if shared else 1) for length in gathered]
-        if term is None:
-            axes.append((None, 1, 1))
-        elif axis is not None and isinstance(term, slice):
-            axes.append((axis, len(range(shape[axis])[term]), block[axis]))
 
-    sources, new_shape, new_block = zip(*axes, strict=True) if axes else ((), (), ())
+def index(parts: Parts, key: Any) -> Parts:
+    picked = Selection(key, parts.shape, parts.block)
+    sources, key = picked.sources, picked.key
     last = [sources.index(axis) for axis in parts.minor if axis in sources]
-    layout = parts.layout_for(new_shape, new_block, last)
-    key = tuple(term for _, term in terms)
-    if parts.minor and _keeps_packing(parts, terms, sources, layout.minor):
+    layout = parts.layout_for(picked.shape, picked.block, last)
+    if (
+        parts.minor
+        and layout.minor
+        and picked.takes_whole(parts.minor[-1])
+        and sources[layout.minor[-1]] == parts.minor[-1]
+    ):
+        # The packed axis is taken whole and stays last, so bytes move as they are.
         packed = layout.to_stored_order(parts.layout.to_logical_order(parts.packed)[key])
     else:
         packed = layout.store(parts.codes()[key])
-    grid = _blocks.grid(new_shape, new_block)
-    offset = select(parts.offset)
+    grid = _blocks.grid(picked.shape, picked.block)
+    offset = picked.of_blocks(parts.offset)
     return Parts(
         packed,
-        jnp.broadcast_to(select(parts.scale), grid),
+        jnp.broadcast_to(picked.of_blocks(parts.scale), grid),
         None if offset is None else jnp.broadcast_to(offset, grid),
-        select(parts.tensor_scale),
+        picked.of_blocks(parts.tensor_scale),
         layout,
     )
 
 
 def _gathers(term: Any) -> bool:
     return not isinstance(term, slice)
-
-
-def _keeps_packing(parts: Parts, terms: list[_Term], sources: Any, minor: tuple[int, ...]) -> bool:
-    """Whether the packed axis is taken whole and stays last, so that bytes can move as they are."""
-    packed_axis = parts.minor[-1]
-    term = next(term for axis, term in terms if axis == packed_axis)
-    whole = isinstance(term, slice) and term == slice(None)
-    return whole and bool(minor) and sources[minor[-1]] == packed_axis
 
 
 def _block_term(term: Any, length: int, size: int | None, entries: int) -> Any:

@@ -15,7 +15,7 @@ from jax import lax
 
 from jaxquant import _ranges, _training, _usage
 from jaxquant._contraction import Contraction
-from jaxquant._ops import choice, products
+from jaxquant._ops import choice, products, transforms
 from jaxquant._ops.convolution import conv_general_dilated
 from jaxquant._ops.einsum import chain
 from jaxquant._ops.quantization import fake_quantize, quantize_contracted
@@ -83,7 +83,8 @@ def dot_general(
 
     axes = Contraction.of(dimension_numbers, x.shape, weight.shape)
     if recipe.gradients is None or not isinstance(weight, Master):
-        return _apply(multiply, recipe, inputs, x, weight, axes.left.contracted)
+        places = transforms.product_places(weight, axes)
+        return _apply(multiply, recipe, inputs, x, weight, axes.left.contracted, places)
     q, x = _quantize_input(recipe, inputs, x, axes.left.contracted)
     y = multiply(q, weight.codes())
     return _training.with_gradients(y, x, weight.array, recipe, axes, precision)
@@ -108,7 +109,9 @@ def convolution(
             "a convolution has no 8-bit backward pass. Give it a rule without gradients=."
         )
     ungrouped = dataclasses.replace(recipe, block=None)
-    return _apply(multiply, ungrouped, inputs, x, weight, tuple(range(1, x.ndim)))
+    numbers = args[4] if len(args) > 4 else kwargs.get("dimension_numbers")
+    places = transforms.convolution_places(x, weight, numbers)
+    return _apply(multiply, ungrouped, inputs, x, weight, tuple(range(1, x.ndim)), places)
 
 
 def _apply(
@@ -118,6 +121,7 @@ def _apply(
     x: jax.Array,
     weight: Any,
     summed: tuple[int, ...],
+    places: dict[int, int],
 ) -> jax.Array:
     if isinstance(weight, Master):
         weight = weight.astype(weight.dtype)
@@ -128,7 +132,10 @@ def _apply(
         return multiply(x, weight)
     if not isinstance(weight, QTensor):
         return multiply(_rounded(x, *_input_scheme(recipe, inputs, x, summed)), weight)
+    dtype = x.dtype
+    x, weight = transforms.split_off(x, weight, places)
     q, x = _quantize_input(recipe, inputs, x, summed)
+    q, x = q.astype(dtype), x.astype(dtype)
     return _with_gradient(multiply, multiply(q, weight), x, weight)
 
 

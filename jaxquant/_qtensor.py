@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import math
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
 import jax
@@ -12,17 +12,18 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import PartitionSpec
 
-from jaxquant import _adopting, _codec, _indexing, _inputs, _rearranging, _usage
+from jaxquant import _adopting, _codec, _indexing, _inputs, _rearranging, _transform, _usage
 from jaxquant._blocks import Shape
 from jaxquant._formats import FormatName
 from jaxquant._layout import Layout
 from jaxquant._parts import Parts
 from jaxquant._scheme import Scheme, as_scheme
+from jaxquant._transform import InputTransform
 
 
 @functools.partial(
     jax.tree_util.register_dataclass,
-    data_fields=("packed", "scale", "offset", "tensor_scale"),
+    data_fields=("packed", "scale", "offset", "tensor_scale", "input_transform"),
     meta_fields=("dtype", "_layout"),
     drop_fields=("_name",),
 )
@@ -39,6 +40,7 @@ class QTensor:
         offset: like `scale`, or None when symmetric.
         tensor_scale: a float32 factor on float8_e4m3fn scales, or None.
         dtype: what the tensor dequantizes to.
+        input_transform: an `InputTransform` in whose basis the codes are, or None.
 
     >>> q = jq.quantize(jnp.ones((256, 8)), jq.Scheme("int4", (128, 1)))
     >>> q.shape, q.scale.shape, q.nbytes, q.T.shape
@@ -52,6 +54,7 @@ class QTensor:
     dtype: np.dtype
     _layout: Layout
     _name: str | None = None  # Of the variable that it was just read from, for errors.
+    input_transform: InputTransform | None = None
 
     __array_ufunc__ = None  # Makes `numpy_array @ q` ask `__rmatmul__`.
 
@@ -66,6 +69,7 @@ class QTensor:
         dtype: Any = jnp.float32,
         tensor_scale: Any = None,
         differentiable: bool = False,
+        input_transform: InputTransform | None = None,
     ) -> "QTensor":
         """A tensor from codes that already exist, in the form that `unpack` gives.
 
@@ -79,7 +83,7 @@ class QTensor:
         parts = _adopting.adopt(
             as_scheme(scheme), codes, scale, offset, tensor_scale, differentiable
         )
-        return from_parts(parts, _inputs.as_float_dtype(dtype))
+        return with_transform(from_parts(parts, _inputs.as_float_dtype(dtype)), input_transform)
 
     @property
     def scheme(self) -> Scheme:
@@ -103,7 +107,7 @@ class QTensor:
 
     @property
     def nbytes(self) -> int:
-        """The true bytes of codes, scales and offsets together."""
+        """The true bytes of codes, scales, offsets and any input transform together."""
         return sum(math.prod(leaf.shape) * leaf.dtype.itemsize for leaf in jax.tree.leaves(self))
 
     def unpack(self) -> jax.Array:
@@ -127,7 +131,9 @@ class QTensor:
         order = tuple(_inputs.axis_index(axis, self.ndim) for axis in given)
         if sorted(order) != list(range(self.ndim)):
             raise ValueError(f"axes {order} must name each axis of shape {self.shape} once.")
-        return self._with(_rearranging.transpose(parts_of(self), order))
+        return self._with(
+            _rearranging.transpose(parts_of(self), order), _transform.transpose, order
+        )
 
     def reshape(self, *shape: Any) -> "QTensor":
         """Reshape, or raise if elements that share a scale would no longer form a block."""
@@ -139,13 +145,14 @@ class QTensor:
             raise ValueError(f"Cannot reshape a tensor of shape {self.shape} to {tuple(given)}.")
         if tuple(sizes) == self.shape:
             return self
-        return self._with(_reshape(parts_of(self), tuple(sizes)))
+        parts = _reshape(parts_of(self), tuple(sizes))
+        return self._with(parts, _transform.reshape, self.shape, parts.shape)
 
     def __getitem__(self, key: Any) -> "QTensor":
         """Index as NumPy does, or raise if a slice cuts across blocks."""
         if key is ...:
             return self
-        return self._with(_indexing.index(parts_of(self), key))
+        return self._with(_indexing.index(parts_of(self), key), _transform.index, self.shape, key)
 
     def __len__(self) -> int:
         if not self.ndim:
@@ -201,8 +208,10 @@ class QTensor:
         name = f"{self._name}, " if self._name else ""  # JAX's own errors print this.
         return f"QTensor({name}{size}, dtype={self.dtype}, scheme={self._layout.scheme})"
 
-    def _with(self, parts: Parts) -> "QTensor":
-        return from_parts(parts, self.dtype, self._name)
+    def _with(self, parts: Parts, move: Callable[..., Any], *args: Any) -> "QTensor":
+        """These parts, with the input transform rearranged alike by `move(transform, *args)`."""
+        transform = self.input_transform and move(self.input_transform, *args)
+        return from_parts(parts, self.dtype, self._name, transform)
 
 
 def _matmul(a: Any, b: Any) -> jax.Array:
@@ -220,15 +229,25 @@ def _unpack(parts: Parts) -> jax.Array:
     return _codec.decode(parts.codes(), fmt) if fmt.kind == "float" else parts.codes()
 
 
-def from_parts(parts: Parts, dtype: np.dtype, name: str | None = None) -> QTensor:
+def from_parts(
+    parts: Parts, dtype: np.dtype, name: str | None = None, transform: InputTransform | None = None
+) -> QTensor:
     arrays = parts.packed, parts.scale, parts.offset, parts.tensor_scale
-    return QTensor(*arrays, dtype, parts.layout, name)
+    return QTensor(*arrays, dtype, parts.layout, name, transform)
+
+
+def with_transform(q: QTensor, transform: InputTransform | None) -> QTensor:
+    """`q`, whose codes are in the basis of `transform`."""
+    fitted = None if transform is None else _transform.fitted(transform, q.shape)
+    return dataclasses.replace(q, input_transform=fitted)
 
 
 def parts_of(q: QTensor) -> Parts:
     """The tensor's arrays, checked against each other."""
     parts = Parts(q.packed, q.scale, q.offset, q.tensor_scale, q._layout)
     parts.check()
+    if q.input_transform is not None:
+        _transform.check(q.input_transform, parts.shape)
     stored = np.dtype(np.uint8) if q._layout.packed else q._layout.format.code_dtype
     if q.packed.dtype != stored and not q._layout.held:
         raise TypeError(
@@ -253,4 +272,5 @@ def concatenate(qs: Sequence[QTensor], axis: int = 0) -> QTensor:
             raise TypeError(f"concatenate takes QTensors, got {type(q).__name__}. Quantize it.")
     axis = _inputs.axis_index(axis, min(q.ndim for q in qs))
     parts = _rearranging.concatenate([parts_of(q) for q in qs], axis)
-    return from_parts(parts, jnp.result_type(*(q.dtype for q in qs)))
+    transform = _transform.concatenate([q.input_transform for q in qs], [q.shape for q in qs], axis)
+    return from_parts(parts, jnp.result_type(*(q.dtype for q in qs)), transform=transform)

@@ -34,9 +34,9 @@ def reshape(parts: Parts, shape: Shape) -> Parts:
         ones = _map_parameters(lambda a: jnp.ones((1,) * len(shape), a.dtype), parts)
         return Parts(layout.store(parts.codes().reshape(shape)), *ones, layout)
 
-    segments = list(_segments(parts.shape, shape))
+    runs = list(segments(parts.shape, shape))
     block: Block = ()
-    for old, new in segments:
+    for old, new in runs:
         sizes = _reblock(parts.shape[old], parts.block[old], shape[new])
         if sizes is None:
             raise ValueError(
@@ -49,20 +49,12 @@ def reshape(parts: Parts, shape: Shape) -> Parts:
         block = (None,) * len(shape)
 
     def segment_of(axis: int) -> tuple[slice, slice]:
-        return next((old, new) for old, new in segments if old.start <= axis < old.stop)
+        return next((old, new) for old, new in runs if old.start <= axis < old.stop)
 
     last = dict.fromkeys(a for axis in parts.minor for a in range(len(shape))[segment_of(axis)[1]])
     layout = parts.layout_for(shape, block, list(last))
     grid = _blocks.grid(shape, block)
-
-    def regrid(array: jax.Array) -> jax.Array:
-        before, after = list(parts.scale.shape), list(grid)
-        for old, new in segments:
-            if math.prod(array.shape[old]) == 1:
-                before[old], after[new] = array.shape[old], [1] * len(shape[new])
-        return jnp.broadcast_to(array, before).reshape(after)
-
-    moved = _map_parameters(regrid, parts)
+    moved = _map_parameters(lambda array: regrid(array, runs, parts.scale.shape, grid), parts)
     if parts.minor and layout.minor:
         axis = layout.minor[-1] + len(shape)
         old, new = segment_of(parts.minor[-1])
@@ -74,7 +66,18 @@ def reshape(parts: Parts, shape: Shape) -> Parts:
     return Parts(layout.store(parts.codes().reshape(shape)), *moved, layout)
 
 
-def _segments(old: Shape, new: Shape) -> Iterator[tuple[slice, slice]]:
+def regrid(
+    array: jax.Array, runs: Sequence[tuple[slice, slice]], old_grid: Shape, new_grid: Shape
+) -> jax.Array:
+    """Reshape an array that broadcasts to `old_grid`. One entry for a run of axes stays one."""
+    before, after = list(old_grid), list(new_grid)
+    for old, new in runs:
+        if math.prod(array.shape[old]) == 1:
+            before[old], after[new] = array.shape[old], [1] * len(new_grid[new])
+    return jnp.broadcast_to(array, before).reshape(after)
+
+
+def segments(old: Shape, new: Shape) -> Iterator[tuple[slice, slice]]:
     """The shortest runs of old and of new axes that hold the same elements."""
     i = j = 0
     while i < len(old) or j < len(new):

@@ -10,7 +10,7 @@ import numpy as np
 from jax import lax
 
 from jaxquant import _usage
-from jaxquant._ops import choice, products
+from jaxquant._ops import choice, products, transforms
 from jaxquant._qtensor import QTensor, parts_of
 from jaxquant._xla import convolution as xla
 
@@ -53,6 +53,10 @@ def conv_general_dilated(
     # lax checks the shapes, and words the errors as it does for float operands.
     result = jax.eval_shape(in_float, *(jax.ShapeDtypeStruct(x.shape, dtype) for x in (lhs, rhs)))
     _, reason = choice.choose(choice.resolve(implementation), "convolutions have no kernel")
+    lhs, rhs = transforms.split_off(
+        lhs, rhs, transforms.convolution_places(lhs, rhs, dimension_numbers)
+    )
+    lhs, rhs = (transforms.in_float(x) if transforms.is_transformed(x) else x for x in (lhs, rhs))
     for operand in (lhs, rhs):
         if isinstance(operand, QTensor):
             _usage.record(operand, "xla", str(reason))

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
 
-from jaxquant import _inputs, _usage
+from jaxquant import _exact, _inputs, _transform, _usage
 from jaxquant._kernels import elementwise as kernels
 from jaxquant._ops import choice
 from jaxquant._ops.autodiff import Saved, is_perturbed, like, varying_together
@@ -24,7 +24,8 @@ def dequantize(
 ) -> jax.Array:
     """The values `scale * (code - offset)`, rounded once to `dtype`, which defaults to `q.dtype`.
 
-    Scales, float offsets and differentiable codes get their gradients.
+    Scales, float offsets and differentiable codes get their gradients. An input transform is
+    undone.
 
     >>> jq.dequantize(jq.quantize(jnp.array([0.0, 0.5, 7.0]), "int4")).tolist()
     [0.0, 0.0, 7.0]
@@ -37,22 +38,28 @@ def dequantize(
     _usage.record(q, "dequantize", "dequantized, and not an operand of a product")
     parts, wanted = parts_of(q), choice.resolve(implementation)
     obstacle = kernels.why_not(Rounding(parts.layout), parts.shape, dtype, parts, wanted == "auto")
-    return _dequantize(
-        choice.choose(wanted, obstacle, blackwell=True)[0] if q.size else "xla", dtype, parts
-    )
+    path = choice.choose(wanted, obstacle, blackwell=True)[0] if q.size else "xla"
+    return _dequantize(path, dtype, parts, q.input_transform)
 
 
 @jax.jit
 def take_rows(q: QTensor, ids: jax.Array) -> jax.Array:
     """`jnp.take(dequantize(q), ids, axis=0)`, which gives NaN for an id out of range."""
-    rows = _dequantize("xla", q.dtype, parts_of(q[ids]))
+    taken = q[ids]
+    rows = _dequantize("xla", q.dtype, parts_of(taken), taken.input_transform)
     ids, count = ids.astype(jnp.int32), q.shape[0]
     inside = (ids >= -count) & (ids < count) | (count == 1)  # Flax ignores ids for a single row.
     return jnp.where(inside[..., None], rows, jnp.nan)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
-def _dequantize(path: choice.Implementation, dtype: np.dtype, parts: Parts) -> jax.Array:
+def _dequantize(
+    path: choice.Implementation, dtype: np.dtype, parts: Parts, transform: Any = None
+) -> jax.Array:
+    if transform is not None:
+        stored = _dequantize(path, _exact.working_dtype(dtype), parts)
+        values = _transform.apply(transform, stored, parts.ndim, transposed=True)
+        return _exact.narrow(values, dtype, keep=jnp.isinf(values))
     if parts.tensor_scale is not None:
         scale = effective_scale(parts.scale, parts.tensor_scale)
         parts = dataclasses.replace(parts, scale=scale, tensor_scale=None)

@@ -12,7 +12,7 @@ from jaxquant import _exact, _usage
 from jaxquant._contraction import Contraction
 from jaxquant._kernels import device
 from jaxquant._kernels import products as kernels
-from jaxquant._ops import choice
+from jaxquant._ops import choice, transforms
 from jaxquant._ops.autodiff import Saved, is_perturbed, varying_together
 from jaxquant._ops.dequantization import dequantize
 from jaxquant._parts import Parts
@@ -37,8 +37,18 @@ def product(
     implementation: str | None,
 ) -> jax.Array:
     """The product of operands of which at least one is quantized."""
-    if not isinstance(right, QTensor):
+    if not isinstance(right, QTensor) or (
+        transforms.is_transformed(left) and not transforms.is_transformed(right)
+    ):
         return product(right, left, axes.swapped(), precision, dtype, implementation)
+
+    def multiply(a: Any, b: Any, dtype: np.dtype) -> jax.Array:
+        if isinstance(a, QTensor) or isinstance(b, QTensor):
+            return product(a, b, axes, precision, dtype, implementation)
+        return xla.float_product(a, b, axes, precision, dtype)
+
+    if transforms.is_transformed(right):
+        return transforms.product(multiply, left, right, axes, dtype)
     if _is_held(right) or _is_held(left):
         left, right = (
             dequantize(q, _exact.working_dtype(q.dtype), implementation=choice.lenient())
@@ -46,9 +56,7 @@ def product(
             else q
             for q in (left, right)
         )
-        if isinstance(left, QTensor) or isinstance(right, QTensor):
-            return product(left, right, axes, precision, dtype, implementation)
-        return xla.float_product(left, right, axes, precision, dtype)
+        return multiply(left, right, dtype)
     wanted = choice.resolve(implementation)
     x, weight = parts_of(left) if isinstance(left, QTensor) else left, parts_of(right)
     path: choice.Implementation
