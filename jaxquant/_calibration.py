@@ -1,28 +1,153 @@
 """Scales and offsets from data."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
-from jaxquant import _blocks, _exact
+from jaxquant import _blocks, _codec, _exact
+from jaxquant._blocks import Block
+from jaxquant._formats import Format
 from jaxquant._parts import effective_scale
-from jaxquant._scheme import QParams, Scheme, format_of
+from jaxquant._scheme import QParams, Scheme, format_of, is_clipping
+
+type Ends = tuple[jax.Array, jax.Array]
 
 _E4M3_MAX = 448.0
+# Most blocks do best with nearly all of their range. Two bits and heavy tails need far less.
+_SHARES = (*np.linspace(1, 0.52, 33), *np.geomspace(0.5, 0.01, 24))
+_STEPS = (0.8, 1.25, 0.9, 1.1, 0.95, 1.05)
+_FINE_STEPS = (0.96, 1.04, 0.98, 1.02, 0.99, 1.01)
 
 
 def calibrate(x: jax.Array, scheme: Scheme, tensor_scale: jax.Array | None = None) -> QParams:
     """Parameters for `x`, under `tensor_scale` if one is given."""
+    if scheme.calibration == "mse" and tensor_scale is None:
+        tensor_scale = from_range(*extremes(x, scheme), scheme).tensor_scale
+    return from_range(*block_range(x, scheme, tensor_scale), scheme, tensor_scale)
+
+
+def extremes(x: jax.Array, scheme: Scheme) -> Ends:
+    """The range that holds each block and zero. It is infinite if the block is not finite."""
     block = _blocks.per_axis(scheme.block, x.shape)
     # Reductions do not carry NaN on every back end, and all of them carry Inf.
     x = jnp.where(x == x, x, jnp.inf)
     if scheme.symmetric:
         high = _exact.widen(_blocks.reduce(jnp.max, jnp.abs(x), block))
-        return from_range(-high, high, scheme, tensor_scale)
+        return -high, high
     low, high = (_exact.widen(_blocks.reduce(extreme, x, block)) for extreme in (jnp.min, jnp.max))
-    return from_range(low, high, scheme, tensor_scale)
+    return low, high
+
+
+def block_range(x: jax.Array, scheme: Scheme, tensor_scale: jax.Array | None = None) -> Ends:
+    """The range of each block that the scheme's calibration keeps."""
+    low, high = extremes(x, scheme)
+    if not is_clipping(scheme) or x.size == 0:
+        return low, high
+    x, block = _exact.widen(x), _blocks.per_axis(scheme.block, x.shape)
+    if scheme.calibration == "mse":
+        if tensor_scale is None:
+            tensor_scale = from_range(low, high, scheme).tensor_scale
+        return least_error(x, scheme, (low, high), tensor_scale)
+    if isinstance(scheme.calibration, str):
+        below = above = _mean_magnitude(x, block)
+    elif scheme.symmetric:
+        below = above = _percentile(jnp.abs(x), block, scheme.calibration)
+    else:
+        sides = (jnp.where(side > 0, side, 0) for side in (-x, x))
+        below, above = (_percentile(side, block, scheme.calibration) for side in sides)
+    clipped = jnp.maximum(low, -below), jnp.minimum(high, above)
+    # A block that is mostly zeros would be clipped to nothing, which gives it no scale.
+    usable = jnp.isfinite(low) & jnp.isfinite(high) & (clipped[0] < clipped[1])
+    return jnp.where(usable, clipped[0], low), jnp.where(usable, clipped[1], high)
+
+
+def least_error(
+    x: jax.Array,
+    scheme: Scheme,
+    ends: Ends,
+    tensor_scale: jax.Array | None,
+    importance: jax.Array | float = 1.0,
+    shares: Sequence[float] = _SHARES,
+) -> Ends:
+    """The part of `ends` under which each block has the least `sum(importance * error**2)`.
+
+    Both ends take each of `shares` in turn, and then move in small steps from the best so far.
+    """
+    fmt, block = format_of(scheme), _blocks.per_axis(scheme.block, x.shape)
+    steps = [(step, step) for step in _FINE_STEPS]
+    if not scheme.symmetric:
+        steps = [pair for step in _STEPS for pair in ((step, 1), (1, step))] + steps
+    moves = [(False, share, share) for share in shares] + [(True, *pair) for pair in steps]
+    widest = [end * max(shares) for end in ends]
+    size = jnp.maximum(-ends[0], ends[1])
+
+    def attempt(best: Any, move: jax.Array) -> tuple[Any, None]:
+        low, high = (jnp.where(move[0], best[i], ends[i]) * move[i + 1] for i in range(2))
+        low, high = jnp.maximum(low, widest[0]), jnp.minimum(high, widest[1])
+        found = from_range(low, high, scheme, tensor_scale, jnp.divide)
+        step = effective_scale(found.scale, found.tensor_scale, x.dtype)
+        ratio = x / _blocks.expand(step, x.shape, block)
+        offset = None if found.offset is None else _blocks.expand(found.offset, x.shape, block)
+        error = ratio - nearest(ratio, fmt, offset)
+        # In units of the block's size, since the error's own square can leave float32's range.
+        error = _blocks.reduce(jnp.sum, importance * error**2, block) * (step / size) ** 2
+        better = error < best[2]
+        return tuple(
+            jnp.where(better, *two) for two in zip((low, high, error), best, strict=True)
+        ), None
+
+    start = *ends, jnp.full_like(size, np.inf)
+    (low, high, _), _ = lax.scan(attempt, start, np.array(moves, x.dtype))
+    return low, high
+
+
+def nearest(ratio: jax.Array, fmt: Format, offset: jax.Array | None) -> jax.Array:
+    """`code - offset`, or the format's value, for the code of a finite `ratio = x / scale`."""
+    if fmt.kind != "integer":
+        return _codec.decode(_codec.encode(ratio, fmt), fmt).astype(ratio.dtype)
+    zero = 0 if offset is None else offset.astype(ratio.dtype)
+    return jnp.clip(jnp.round(ratio), fmt.lo - zero, fmt.hi - zero)
+
+
+def _count(chosen: jax.Array, block: Block) -> jax.Array:
+    return _blocks.reduce(jnp.sum, chosen.astype(jnp.int32), block)
+
+
+def _mean_magnitude(x: jax.Array, block: Block) -> jax.Array:
+    count = _count(x == x, block).astype(x.dtype)
+    plain, small = (_blocks.reduce(jnp.sum, jnp.abs(x) * gain, block) for gain in (1, 2.0**-40))
+    overflows = plain == np.inf
+    mean = _exact.divide(jnp.where(overflows, small, plain), count)
+    return jnp.where(overflows, mean * 2.0**40, mean)
+
+
+def _percentile(x: jax.Array, block: Block, percent: float) -> jax.Array:
+    """NumPy's interpolated percentile of each block of an `x` that has no sign bit set.
+
+    Such floats are ordered as their bits are, so counting finds the answer one bit at a time. That
+    is faster than sorting, and blocks stay where they lie.
+    """
+    bits, width = _exact.to_bits(x), 8 * x.dtype.itemsize - 1
+    count = _count(x == x, block)
+    place = (count - 1).astype(x.dtype) * (1 - percent / 100)  # From the largest.
+    larger = place.astype(jnp.int32)
+
+    def reaching(level: jax.Array) -> jax.Array:
+        return _count(bits >= _blocks.expand(level, x.shape, block), block)
+
+    def with_bit(level: jax.Array, bit: jax.Array) -> tuple[jax.Array, None]:
+        return jnp.where(reaching(level | bit) > larger, level | bit, level), None
+
+    masks = 1 << np.arange(width, dtype=bits.dtype)[::-1]
+    level, _ = lax.scan(with_bit, jnp.zeros_like(count, bits.dtype), masks)
+    upper = lax.bitcast_convert_type(level, x.dtype)
+    rest = jnp.where(x < _blocks.expand(upper, x.shape, block), x, 0)
+    lower = jnp.where(reaching(level) > larger + 1, upper, _blocks.reduce(jnp.max, rest, block))
+    return upper - (place - larger) * (upper - lower)
 
 
 def from_range(

@@ -14,7 +14,7 @@ from jaxquant import _blocks, _calibration, _exact, _inputs
 from jaxquant._blocks import Shape
 from jaxquant._ops import choice
 from jaxquant._ops.quantization import fake_quantize
-from jaxquant._scheme import QParams, Scheme
+from jaxquant._scheme import QParams, Scheme, is_clipping
 
 MOMENTUM = 0.99
 UNSEEN = (
@@ -69,19 +69,21 @@ def _follows_the_batch(scheme: Scheme) -> ValueError:
     )
 
 
-@functools.partial(jax.jit, static_argnums=1)
-def of_batch(x: jax.Array, size: int | None = None) -> Range:
-    """The range of the finite elements of `x`, by blocks of `size` channels.
+@functools.partial(jax.jit, static_argnums=(1, 2))
+def of_batch(x: jax.Array, size: int | None = None, scheme: Scheme | None = None) -> Range:
+    """The range of the finite elements of `x`, by blocks of `size` channels, as `scheme` clips it.
 
     An empty or non-finite `x` is not seen.
     """
     x = lax.stop_gradient(x).astype(jnp.float32)
     block = (None,) * (x.ndim - 1) + (size,) * (x.ndim > 0)
     finite = jnp.isfinite(x)
-    low, high = (
-        _blocks.reduce(extreme, jnp.where(finite, x, 0), block).reshape(() if size is None else -1)
-        for extreme in (jnp.min, jnp.max)
+    if scheme is None or not is_clipping(scheme):
+        scheme = Scheme("uint8")  # Any affine scheme finds both extremes.
+    ends = _calibration.block_range(
+        jnp.where(finite, x, 0), dataclasses.replace(scheme, block=block)
     )
+    low, high = (end.reshape(() if size is None else -1) for end in ends)
     return Range(low, high, finite.all() & (x.size > 0))
 
 
@@ -103,7 +105,7 @@ def advance(
     if running.seen is None:
         return running
     if momentum is not None:
-        return _moved(running, of_batch(x, size), momentum)
+        return _moved(running, of_batch(x, size, scheme), momentum)
     return running._replace(high=_checked(running, name))
 
 

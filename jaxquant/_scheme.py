@@ -1,6 +1,7 @@
 """How a tensor is to be quantized, and the parameters that calibration finds for it."""
 
 import dataclasses
+import numbers
 from typing import Any
 
 import jax
@@ -10,7 +11,8 @@ import numpy as np
 from jaxquant import _blocks, _formats
 
 SCALE_DTYPES = ("float32", "float64", "bfloat16", "float16", "float8_e8m0fnu", "float8_e4m3fn")
-_CALIBRATIONS = ("minmax", "full_range")
+_EXTREMES = ("minmax", "full_range")
+_CALIBRATIONS = (*_EXTREMES, "mse", "absmean")
 
 
 @dataclasses.dataclass(frozen=True, init=False, repr=False)
@@ -26,6 +28,9 @@ class Scheme:
         narrow: drop the lowest code of a signed integer format, so that its range is symmetric.
         calibration: "minmax" maps a block's extreme to the largest code. "full_range" spreads it
             over the lowest code too, which gives a finer step and clips by half of one.
+            The rest clip a block: "mse" to the range with the least squared error, "absmean" to
+            its mean magnitude, and a number such as 99.9 to that percentile of its magnitudes,
+            or with an offset, of either side of zero.
         scale_dtype: scales round up to this dtype. float8_e8m0fnu gives the MX formats, and
             float8_e4m3fn puts them under a float32 `tensor_scale`, as NVFP4 does.
 
@@ -37,7 +42,7 @@ class Scheme:
     block: _blocks.Block | None
     symmetric: bool
     narrow: bool
-    calibration: str
+    calibration: str | float
     scale_dtype: np.dtype
 
     def __init__(
@@ -47,7 +52,7 @@ class Scheme:
         *,
         symmetric: bool = True,
         narrow: bool = False,
-        calibration: str = "minmax",
+        calibration: str | float = "minmax",
         scale_dtype: Any = jnp.float32,
     ) -> None:
         name = _formats.canonical_name(format)
@@ -60,8 +65,7 @@ class Scheme:
             )
         if as_flag("narrow", narrow) and not fmt.signed:
             raise ValueError(f"narrow=True needs a signed integer format, got {fmt.name}.")
-        if calibration not in _CALIBRATIONS:
-            raise ValueError(f"Unknown calibration {calibration!r}. Use one of {_CALIBRATIONS}.")
+        calibration = _calibration(calibration)
         if calibration == "full_range" and not (symmetric and fmt.signed):
             raise ValueError(
                 f'calibration="full_range" needs a symmetric signed integer format, got '
@@ -93,6 +97,22 @@ def as_flag(name: str, value: object) -> bool:
     return bool(value)
 
 
+def _calibration(value: Any) -> str | float:
+    if isinstance(value, str) and value in _CALIBRATIONS:
+        return value
+    if not isinstance(value, numbers.Real) or isinstance(value, bool):
+        raise ValueError(
+            f"Unknown calibration {value!r}. Use one of {_CALIBRATIONS}, or a percentile as a "
+            "number, such as 99.9."
+        )
+    if not 1 < float(value) <= 100:
+        raise ValueError(
+            f"calibration={value} is a percentile, which must be above 1 and at most 100. "
+            "For the quantile 0.999, write 99.9."
+        )
+    return float(value)
+
+
 def _scale_dtype(dtype: Any) -> np.dtype:
     try:
         name = "None" if dtype is None else jnp.dtype(dtype).name
@@ -106,6 +126,11 @@ def _scale_dtype(dtype: Any) -> np.dtype:
 def as_scheme(scheme: Scheme | _formats.FormatName) -> Scheme:
     """A format's name stands for its default scheme."""
     return scheme if isinstance(scheme, Scheme) else Scheme(scheme)
+
+
+def is_clipping(scheme: Scheme) -> bool:
+    """Whether calibration reads more than the extremes, and may leave elements outside."""
+    return scheme.calibration not in _EXTREMES
 
 
 def format_of(scheme: Scheme) -> _formats.Format:

@@ -15,7 +15,7 @@ from jaxquant._ops import choice
 from jaxquant._ops.autodiff import Saved, is_perturbed, like, straight_through, varying_together
 from jaxquant._parts import assemble, effective_scale
 from jaxquant._rounding import Gradients, Rounding
-from jaxquant._scheme import QParams
+from jaxquant._scheme import QParams, is_clipping
 from jaxquant._xla import elementwise as xla
 
 
@@ -50,7 +50,8 @@ def _apply(how: Rounding, path: Any, x: jax.Array, given: QParams, key: jax.Arra
         step = effective_scale(stored.scale, stored.tensor_scale, stored.scale.dtype)
         grid = _blocks.grid(x.shape, layout.block(x.ndim))
         params = jax.tree.map(lambda p: jnp.broadcast_to(p, grid), QParams(step, stored.offset))
-        result, _ = _round(how, path, given.scale is not None, *varying_together(x, params, key))
+        clips = given.scale is not None or is_clipping(layout.scheme)
+        result, _ = _round(how, path, clips, *varying_together(x, params, key))
     if how.fake:
         return result
     scale, offset = stored.scale, stored.offset
@@ -67,7 +68,7 @@ def _stored(how: Rounding, x: jax.Array, given: QParams) -> QParams | None:
     """Parameters as floats that hold their stored values, or None if one pass can find them all."""
     scheme, fmt = how.layout.scheme, how.format
     two_level = scheme.scale_dtype == jnp.float8_e4m3fn
-    if given.scale is None and given.offset is None and not two_level:
+    if given.scale is None and given.offset is None and not two_level and not is_clipping(scheme):
         return None
     tensor_scale, offset = given.tensor_scale, given.offset
     if tensor_scale is not None:

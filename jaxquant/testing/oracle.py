@@ -2,8 +2,10 @@
 
 The oracle shares no arithmetic and no tables with the library, so a mistake in one shows as a
 disagreement with the other. Codes, scales and offsets must match it bit for bit. It covers
-rounding to nearest, with given scales or `"minmax"` and `"full_range"` calibration, and it
-assumes valid input. Gradients come from their closed forms, in float64.
+rounding to nearest, and it assumes valid input. Gradients come from their closed forms, in float64.
+
+The calibrations that clip are the exception. A mean or a percentile matches to float32's accuracy.
+"mse" tries a fine grid of ranges, so the library's error, and not its scale, is near the oracle's.
 
 >>> from jaxquant.testing import oracle
 >>> oracle.quantize([0.4, -0.25, 0.1], "int8").codes
@@ -20,6 +22,7 @@ from numpy.typing import DTypeLike
 
 from jaxquant._scheme import Scheme
 from jaxquant.testing._blocks import grid_shape, reduce_blocks, spread
+from jaxquant.testing._clipping import clipped_range
 from jaxquant.testing._floats import (
     SMALLEST_NORMAL,
     as_float,
@@ -59,6 +62,7 @@ __all__ = [
 type _AxisPairs = tuple[Sequence[int], Sequence[int]]
 
 _E4M3 = np.dtype(ml_dtypes.float8_e4m3fn)
+_UNCLIPPED = ("minmax", "full_range")
 
 
 class Params(NamedTuple):
@@ -256,13 +260,24 @@ def _widen(x: Any) -> np.ndarray:
 
 
 def _calibrate(x: np.ndarray, scheme: Scheme, tensor_scale: np.ndarray | None) -> Params:
-    if scheme.calibration not in ("minmax", "full_range"):
-        raise ValueError(
-            f"The oracle has no calibration {scheme.calibration!r}: pass the scale and offset."
-        )
-    fmt = format_of(scheme)
     low = reduce_blocks(np.minimum, x, scheme.block)
     high = reduce_blocks(np.maximum, x, scheme.block)
+    if scheme.calibration not in _UNCLIPPED and x.size:
+        if scheme.calibration == "mse":
+            tensor_scale = _from_range(low, high, scheme, tensor_scale).tensor_scale
+
+        def rounded(low: np.ndarray, high: np.ndarray) -> np.ndarray:
+            found = _from_range(low, high, scheme, tensor_scale)
+            return values(quantize(x, scheme, **found._asdict()))
+
+        low, high = clipped_range(x, low, high, scheme, rounded)
+    return _from_range(low, high, scheme, tensor_scale)
+
+
+def _from_range(
+    low: np.ndarray, high: np.ndarray, scheme: Scheme, tensor_scale: np.ndarray | None
+) -> Params:
+    fmt = format_of(scheme)
     finite = np.isfinite(low) & np.isfinite(high)
 
     # Every rule spreads the range [low, high] over some number of steps.
@@ -279,7 +294,7 @@ def _calibrate(x: np.ndarray, scheme: Scheme, tensor_scale: np.ndarray | None) -
         if tensor_scale is None:
             needed = _range_over(low, high, steps * largest(_E4M3))[finite & (high > low)]
             top = round_up(needed.max() if needed.size else np.ones(()), np.float32)
-            tensor_scale = top.reshape((1,) * x.ndim)
+            tensor_scale = top.reshape((1,) * low.ndim)
         least = float(ml_dtypes.finfo(_E4M3).smallest_subnormal)
         scale = np.clip(scale / tensor_scale, least, largest(_E4M3))
     scale = np.where(finite, np.where(high > low, scale, 1), np.nan)
@@ -287,7 +302,8 @@ def _calibrate(x: np.ndarray, scheme: Scheme, tensor_scale: np.ndarray | None) -
 
     offset = None
     if isinstance(fmt, Integers) and not scheme.symmetric:
-        zero = np.clip(fmt.lo - np.rint(low / _step(scale, tensor_scale, x.dtype)), fmt.lo, fmt.hi)
+        step = _step(scale, tensor_scale, low.dtype)
+        zero = np.clip(fmt.lo - np.rint(low / step), fmt.lo, fmt.hi)
         offset = np.where(np.isnan(zero), 0, zero).astype(fmt.dtype)
     return Params(scale, offset, tensor_scale)
 
@@ -324,4 +340,5 @@ def _position(x: Any, q: Quantized, *, calibrated: bool) -> tuple[np.ndarray, np
     step = spread(_step(q.scale, q.tensor_scale, x.dtype), x.shape, block)
     quotient = flush(x / step).astype(np.float64)
     offset = 0 if q.offset is None else spread(q.offset, x.shape, block)
-    return calibrated | is_inside(format_of(q.scheme), quotient, offset), quotient
+    unclipped = calibrated and q.scheme.calibration in _UNCLIPPED
+    return unclipped | is_inside(format_of(q.scheme), quotient, offset), quotient

@@ -1,0 +1,51 @@
+"""The calibrations that clip, from their definitions."""
+
+import itertools
+from collections.abc import Callable
+
+import numpy as np
+
+from jaxquant._scheme import Scheme
+from jaxquant.testing._blocks import Block, aligned, grid_shape, sum_blocks
+
+type Rounded = Callable[[np.ndarray, np.ndarray], np.ndarray]
+
+
+def clipped_range(
+    x: np.ndarray, low: np.ndarray, high: np.ndarray, scheme: Scheme, rounded: Rounded
+) -> tuple[np.ndarray, np.ndarray]:
+    """The part of each block's range that is kept. `rounded` gives `x` under other ranges."""
+    wide, rule = x.astype(np.float64), scheme.calibration
+    if rule == "mse":
+        return _least_error(wide, low, high, scheme, rounded)
+    sides = [np.abs(wide)] * 2 if scheme.symmetric or rule == "absmean" else [-wide, wide]
+    measure = np.mean if isinstance(rule, str) else lambda block: np.percentile(block, rule)
+    below, above = (_each_block(measure, np.maximum(side, 0), scheme.block) for side in sides)
+    least, most = np.maximum(low, -below).astype(x.dtype), np.minimum(high, above).astype(x.dtype)
+    clip = np.isfinite(low) & np.isfinite(high) & (least < most)
+    return np.where(clip, least, low), np.where(clip, most, high)
+
+
+def _each_block(measure: Callable[..., float], x: np.ndarray, block: Block) -> np.ndarray:
+    result = np.zeros(grid_shape(x.shape, block))
+    sizes = [size or n for size, n in zip(aligned(block, x.ndim), x.shape, strict=True)]
+    for at in np.ndindex(result.shape):
+        box = tuple(slice(i * size, (i + 1) * size) for i, size in zip(at, sizes, strict=True))
+        result[at] = measure(x[box])
+    return result
+
+
+def _least_error(
+    x: np.ndarray, low: np.ndarray, high: np.ndarray, scheme: Scheme, rounded: Rounded
+) -> tuple[np.ndarray, np.ndarray]:
+    shares = [(share, share) for share in np.linspace(1, 0.01, 199).tolist()]
+    if not scheme.symmetric:
+        shares += itertools.product(np.linspace(1, 0.05, 20).tolist(), repeat=2)
+    best_low, best_high, least = low, high, np.full(low.shape, np.inf)
+    for below, above in shares:
+        ends = np.asarray(low * below), np.asarray(high * above)
+        error = sum_blocks((rounded(*ends) - x) ** 2, scheme.block)
+        best_low = np.where(error < least, ends[0], best_low)
+        best_high = np.where(error < least, ends[1], best_high)
+        least = np.fmin(error, least)
+    return best_low, best_high
