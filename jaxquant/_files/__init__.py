@@ -1,0 +1,1 @@
+"""Saving and loading: the stored format, and the safetensors files that hold it."""

@@ -1,0 +1,182 @@
+"""Reading and writing safetensors files, in any dtype, with errors that name file and tensor.
+
+The `safetensors` library writes files and judges their headers. The bytes are read here: its NumPy
+reader has no 8-bit floats, and JAX would copy its arrays once more, since they are not aligned.
+"""
+
+import contextlib
+import json
+import math
+import os
+import shutil
+import tempfile
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import safetensors.numpy
+
+type PathName = str | os.PathLike[str]
+
+DTYPES = {
+    "BOOL": "bool",
+    **{f"{k[0].upper()}{n}": f"{k}{n}" for k in ("int", "uint") for n in (8, 16, 32, 64)},
+    **{f"F{n}": f"float{n}" for n in (16, 32, 64)},
+    "BF16": "bfloat16",
+    "C64": "complex64",
+    "F8_E4M3": "float8_e4m3fn",
+    "F8_E5M2": "float8_e5m2",
+    "F8_E8M0": "float8_e8m0fnu",
+}
+_ALIGNMENT = 64  # On a CPU, JAX takes over an array at such an address without a copy.
+_LONGEST_HEADER = 10**8  # The library's limit.
+_AGAIN = "Copy or download it again."
+
+
+def as_path(path: PathName) -> Path:
+    if not isinstance(path, str | bytes | os.PathLike):
+        raise TypeError(f"The path must be a str or a Path, got {type(path).__name__}.")
+    return Path(os.path.expanduser(os.fsdecode(path)))
+
+
+class TensorFile:
+    """An open safetensors file whose header is sound. Use it in a `with` statement.
+
+    Attributes:
+        path: with `~` expanded.
+        metadata: the header's texts.
+        names: the tensors, in the order that they are stored.
+    """
+
+    def __init__(self, path: PathName) -> None:
+        self.path = as_path(path)
+        self._stream = open(self.path, "rb", buffering=0)  # noqa: SIM115
+        try:
+            self._header, self._start = self._checked_header()
+        except BaseException:
+            self._stream.close()
+            raise
+        self.metadata: dict[str, str] = self._header.pop("__metadata__", None) or {}
+        self.names = sorted(self._header, key=lambda name: self._header[name]["data_offsets"])
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._stream.close()
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._header
+
+    def describe(self, name: str) -> jax.ShapeDtypeStruct:
+        """A tensor's shape and dtype, without reading it."""
+        if name not in self:
+            raise ValueError(f"{self.path} has no tensor {name!r}.")
+        info = self._header[name]
+        if info["dtype"] not in DTYPES:
+            raise ValueError(
+                f"{self.path}: tensor {name!r} has the unsupported type {info['dtype']}. Convert "
+                f"it to one of {', '.join(DTYPES)}."
+            )
+        if math.prod(filter(None, info["shape"])) >= 2**56 or len(info["shape"]) > 32:
+            raise ValueError(f"{self.path}: tensor {name!r} claims shape {info['shape']}. {_AGAIN}")
+        return jax.ShapeDtypeStruct(info["shape"], jnp.dtype(DTYPES[info["dtype"]]))
+
+    def read(self, name: str) -> np.ndarray:
+        """A tensor as a new, writable array. Nothing else stays in memory."""
+        like = self.describe(name)
+        size = like.size * like.dtype.itemsize
+        buffer = np.empty(size + _ALIGNMENT, np.uint8)
+        data = buffer[-buffer.ctypes.data % _ALIGNMENT :][:size]
+        self._stream.seek(self._start + self._header[name]["data_offsets"][0])
+        done = 0
+        while done < size:
+            if not (count := self._stream.readinto(data[done:].data)):
+                raise ValueError(f"{self.path} was cut short while tensor {name!r} was read.")
+            done += count
+        return data.view(like.dtype).reshape(like.shape)
+
+    def _checked_header(self) -> tuple[dict[str, Any], int]:
+        status = os.fstat(self._stream.fileno())
+        head = self._stream.read(16)
+        start = 8 + int.from_bytes(head[:8], "little")
+        if head[8:].lstrip()[:1] != b"{" or head.startswith(b"GGUF"):
+            raise ValueError(f"{self.path} is not a safetensors file. {_advice(head)}")
+        if start > min(status.st_size, _LONGEST_HEADER):
+            raise ValueError(
+                f"{self.path} is truncated, or not a safetensors file: it has {status.st_size} "
+                f"bytes, and claims a header of {start}. {_AGAIN}"
+            )
+        self._stream.seek(8)
+        text = self._stream.read(start - 8)
+        try:
+            with safetensors.safe_open(self.path, "numpy"):
+                pass
+        except safetensors.SafetensorError as error:
+            fault = _fault(text, status.st_size - start) or f"is damaged ({error})"
+            raise ValueError(f"{self.path} {fault}. {_AGAIN}") from None
+        if not os.path.samestat(status, self.path.stat()):
+            # A save replaced the file, so the library may have judged the new one.
+            self._stream.close()
+            self._stream = open(self.path, "rb", buffering=0)  # noqa: SIM115
+            return self._checked_header()
+        return json.loads(text), start
+
+
+def _advice(head: bytes) -> str:
+    if head.startswith(b"GGUF"):
+        return "It is GGUF, which jq.interop.load_gguf opens."
+    if head.startswith(b"version https"):
+        return "It is a Git LFS pointer: fetch the file with `git lfs pull`."
+    return "Check the path." if len(head) > 8 else f"It has only {len(head)} bytes. {_AGAIN}"
+
+
+def _fault(text: bytes, available: int) -> str | None:
+    """What is wrong with which tensor of a header that the library refused without saying so."""
+    with contextlib.suppress(AttributeError, LookupError, RecursionError, TypeError, ValueError):
+        tensors = {name: info for name, info in json.loads(text).items() if name != "__metadata__"}
+        for name, info in sorted(tensors.items(), key=lambda item: item[1]["data_offsets"]):
+            (begin, end), shape, kind = info["data_offsets"], info["shape"], info["dtype"]
+            if kind not in DTYPES:
+                return f"has the unsupported type {kind} in tensor {name!r}"
+            size = math.prod(map(int, shape[:64])) * jnp.dtype(DTYPES[kind]).itemsize
+            if size != end - begin:
+                return f"is damaged: tensor {name!r} claims shape {shape} in {end - begin} bytes"
+            if end > available:
+                return f"is truncated: tensor {name!r} ends {end - available} bytes past its end"
+    return None
+
+
+def write(path: PathName, tensors: Mapping[str, np.ndarray], metadata: dict[str, str]) -> None:
+    """Replace the file at `path` in one step, or leave it as it was."""
+    path = as_path(path)
+    target = Path(os.path.realpath(path))  # A link stays a link.
+    if target.exists() and not target.is_file():
+        kind = IsADirectoryError if target.is_dir() else OSError
+        raise kind(f"Cannot save to {path}, which is not a file. Give a file's name.")
+    # The library writes an array's memory as it lies, whatever its strides.
+    arrays = {name: np.asarray(array, order="C") for name, array in tensors.items()}
+    try:
+        target.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(prefix=".jaxquant-", dir=target.parent) as folder:
+            draft, ordinary = Path(folder, "draft"), Path(folder, "ordinary")
+            safetensors.numpy.save_file(arrays, draft, metadata)
+            with open(draft, "r+b") as stream:
+                os.fsync(stream.fileno())
+            ordinary.touch()  # The library's file is private, whatever the umask says.
+            with contextlib.suppress(OSError):  # Some file systems have no modes.
+                shutil.copymode(target if target.exists() else ordinary, draft)
+            os.replace(draft, target)
+    except (OSError, safetensors.SafetensorError) as error:
+        message = f"Cannot save {path}: {error}. Any earlier file there is as it was."
+        number = getattr(error, "errno", None)
+        raise OSError(message) if number is None else OSError(number, message) from error
+    with contextlib.suppress(OSError):  # Not every system can flush a folder.
+        descriptor = os.open(target.parent, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)

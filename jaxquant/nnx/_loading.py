@@ -1,0 +1,299 @@
+"""Putting weights that were made elsewhere into a model."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+
+from jaxquant import _blocks, _inputs, _placing, _recipe, _slots, _usage
+from jaxquant._layout import Layout
+from jaxquant._ops.dequantization import dequantize
+from jaxquant._parts import Parts
+from jaxquant._qtensor import QTensor, from_parts, parts_of
+from jaxquant._ranges import Range
+from jaxquant._recipe import Recipe, Rules
+from jaxquant._scheme import Scheme, format_of
+from jaxquant._slots import Slot, Slots
+from jaxquant._weights import Plan
+from jaxquant.nnx import _hooks, _layers, _restoring, _selection
+from jaxquant.nnx._running import RunningRange
+from jaxquant.nnx._selection import Weight
+from jaxquant.nnx._variables import Quantized
+
+
+def load_weights[M: nnx.Module](
+    model: M,
+    weights: Mapping[Any, Any],
+    *,
+    recipe: Rules | None = None,
+    input_scales: Mapping[str, Any] | None = None,
+) -> M:
+    """A copy of `model` that holds `weights`. A missing, unknown or misshapen one raises.
+
+    A QTensor keeps its codes and scales, and makes its layer a quantized one. Floats are cast to
+    the model's dtypes, and everything is placed by the model's shardings.
+
+    Args:
+        model: a real NNX model, or an abstract one from `nnx.eval_shape`; float or quantized.
+            Abstract random streams get fixed keys, which `nnx.reseed` changes.
+        weights: a dict from path, such as "layers/0/q_proj/kernel", to QTensor or array in the
+            model's own shape. It needs every parameter and BatchStat. One path does for a tie.
+        recipe: rules as in `quantize_model`, which say how the layers of QTensors quantize their
+            inputs. Without one, a layer does as it did: a float layer leaves them float.
+        input_scales: for `static=True`, a dict from a weight's path to the scale of its input.
+
+    >>> model = nnx.eval_shape(lambda: nnx.Linear(256, 64, rngs=nnx.Rngs(0)))
+    >>> q = jq.quantize(jnp.ones((64, 256)), jq.Scheme("int4", (1, 128)))  # out x in
+    >>> model = jq.nnx.load_weights(model, {"kernel": q.T, "bias": jnp.zeros(64)})
+    >>> model(jnp.ones((1, 256))).shape
+    (1, 64)
+    """
+    if not isinstance(model, nnx.Module):
+        raise TypeError(f"load_weights takes an nnx.Module, got {type(model).__name__}.")
+    if not isinstance(weights, Mapping):
+        raise TypeError(
+            f"weights must be a dict from path to QTensor or array, got {type(weights).__name__}."
+        )
+    with _restoring.copy_of(model) as model:
+        slots = Slots(model)
+        given = _match(slots, _flattened(weights))
+        quantized = {id(s.variable): s for s, v in given.items() if isinstance(v, QTensor)}
+        found = [w for w in _selection._weights(model) if id(w.variable) in quantized]
+        rules = {} if recipe is None else _recipe.match(recipe, _names(slots.slots))
+        scales = dict(input_scales or {})
+        for weight in found:
+            slot = quantized[id(weight.variable)]
+            matching = [rules[path] for path in weight.paths if path in rules]
+            rule = min(matching, key=lambda rule: rule.rank, default=None)
+            with _usage.named(weight.name):
+                given[slot] = _take_codes(weight, given[slot], rule, scales)
+        if scales:
+            raise ValueError(
+                f"input_scales has {_slots.some(scales)}, but those are no quantized weights "
+                "whose recipe has static=True. Pass such a recipe=, or leave them out."
+            )
+        hooked = {id(weight.variable) for weight in found}
+        for slot in slots.slots:
+            with _usage.named(slot.name):
+                if slot in given:
+                    slot.value = _fitted(given[slot], slot, id(slot.variable) in hooked)
+                elif _is_random(slot) and _slots.is_abstract(slot.value):
+                    slot.value = _placing.place(_seed(slot, slots), slot.value)
+        slots.rebuild()
+        for weight in found:
+            _check_mask(weight)
+            _restoring.freeze(weight)
+    return model
+
+
+def _flattened(weights: Mapping[Any, Any], above: tuple[Any, ...] = ()) -> dict[str, Any]:
+    """Also from nested dicts, paths that are tuples, and `nnx.State`."""
+    flat: dict[str, Any] = {}
+    for key, value in weights.items():
+        path = above + (key if isinstance(key, tuple) else (key,))
+        value = value.get_value() if isinstance(value, nnx.Variable) else value
+        own = (
+            _flattened(value, path) if isinstance(value, Mapping) else {_slots.name_of(path): value}
+        )
+        if twice := flat.keys() & own.keys():
+            raise ValueError(f"weights has {_slots.some(sorted(twice))} twice. Remove one.")
+        flat.update(own)
+    return flat
+
+
+def _names(slots: list[Slot]) -> list[str]:
+    return [_slots.name_of(path) for slot in slots for path in slot.paths]
+
+
+def _is_random(slot: Slot) -> bool:
+    return isinstance(slot.variable, nnx.RngState)
+
+
+def _match(slots: Slots, weights: dict[str, Any]) -> dict[Slot, Any]:
+    """The value for each slot that gets one."""
+    names = _names(slots.slots)
+    # No checkpoint from elsewhere has the state of our hooks.
+    ours = {
+        id(variable)
+        for module, _ in slots.modules
+        if isinstance(module, _hooks.StatefulProduct | RunningRange)
+        for variable in vars(module).values()
+    }
+    given, missing = {}, []
+    for slot in slots.slots:
+        own = [name for name in _names([slot]) if name in weights]
+        if own:
+            with _usage.named(own[0]):
+                given[slot] = _checked(weights[own[0]], slot.value)
+            if other := next((n for n in own if not _same(weights[n], weights[own[0]])), None):
+                raise ValueError(
+                    f"{own[0]} and {other} are one weight in the model, and differ in weights. "
+                    "Give one of the two, or build the model without the tie."
+                )
+        elif id(slot.variable) not in ours and not _is_random(slot):
+            learned = isinstance(slot.variable, nnx.Param | Quantized | nnx.BatchStat)
+            if (learned and not _slots.is_empty(slot.value)) or _slots.is_abstract(slot.value):
+                missing.append(slot.name)
+    problems = [f"weights lacks {_slots.some(missing)}."] if missing else []
+    if unknown := sorted(weights.keys() - set(names)):
+        problems.append(
+            f"The model has no {_slots.some(unknown)}; the nearest to the first are "
+            f"{_slots.nearest(unknown[0], names)}."
+        )
+    if problems:
+        raise ValueError(" ".join(problems) + " Rename the weights to the model's own paths.")
+    return given
+
+
+def _checked(value: Any, like: Any) -> Any:
+    if not isinstance(value, QTensor) and not _slots.is_array(value):
+        raise TypeError(f"it must be a QTensor or an array, got {type(value).__name__}.")
+    if _slots.is_abstract(value):
+        raise TypeError("it is abstract, and has no values to load.")
+    if value.shape != (shape := getattr(like, "shape", ())):
+        hint = "Transpose it with .T" if value.shape[::-1] == shape else "Check the model's sizes"
+        raise ValueError(f"it has shape {value.shape}, and the model needs {shape}. {hint}.")
+    return value
+
+
+def _same(a: Any, b: Any) -> bool:
+    if a is b:
+        return True
+    alike = jax.tree.structure(a) == jax.tree.structure(b)
+    return alike and all(map(jnp.array_equal, jax.tree.leaves(a), jax.tree.leaves(b)))
+
+
+def _fitted(value: Any, slot: Slot, hooked: bool) -> Any:
+    """`value` in the slot's dtype, and where the slot's own value lies."""
+    like = slot.value
+    if isinstance(value, QTensor) and not (hooked or isinstance(like, QTensor)):
+        raise _unused_by_layers()
+    if isinstance(like, QTensor) and not isinstance(value, QTensor):
+        raise TypeError(
+            "it is quantized in the model, and an array in weights. Load float weights into the "
+            "float model, and quantize that again."
+        )
+    dtype = getattr(like, "dtype", value.dtype)
+    if value.dtype != dtype:
+        if any(jnp.issubdtype(d, jnp.floating) for d in (dtype, value.dtype)) and not all(
+            jnp.issubdtype(d, jnp.floating) for d in (dtype, value.dtype)
+        ):
+            raise TypeError(
+                f"it has dtype {value.dtype}, and the model needs {dtype}. Cast it, or use "
+                "QTensor.from_codes if it holds codes."
+            )
+        value = value.astype(dtype)
+    return _placing.place(value, like)
+
+
+def _unused_by_layers() -> TypeError:
+    return TypeError(
+        "it is a QTensor, and no Linear, LinearGeneral, Einsum, Conv or Embed layer multiplies by "
+        "it. Pass jq.dequantize of it."
+    )
+
+
+def _seed(slot: Slot, slots: Slots) -> jax.Array:
+    like = slot.value
+    if not jnp.issubdtype(like.dtype, jax.dtypes.prng_key):
+        return jnp.zeros(like.shape, like.dtype)
+    return jax.random.split(jax.random.key(slots.slots.index(slot), dtype=like.dtype), like.shape)
+
+
+def _take_codes(
+    weight: Weight, q: QTensor, rule: _recipe.Rule | None, scales: dict[str, Any]
+) -> QTensor:
+    """Make the layers of `weight` take `q`, and give it as their kernels read it."""
+    if not weight.layers:
+        raise _unused_by_layers()
+    if weight.obstacle and not isinstance(weight.variable, Quantized):
+        raise ValueError(f"{weight.obstacle}. Pass jq.dequantize of it.")
+    plan = _restoring.plan_of(weight, Recipe(q.scheme.format))
+    stack = plan.stack_of(q)
+    q = _laid_out(q, plan)
+    recipe, layer = _described(q, plan), weight.layers[0][0]
+    if rule is None and _layers.is_hooked(layer):
+        recipe = _hooks.contents(_layers.hook_of(layer))[0].plan.recipe
+    elif rule is not None and rule.recipe is not None:
+        recipe = rule.recipe
+    given = [scales.pop(path) for path in weight.paths if recipe.static and path in scales]
+
+    def inputs_of(layer: Any) -> RunningRange | None:
+        if not recipe.static:
+            return None
+        if given:
+            return RunningRange(_range(given[0], recipe, stack), use_running_average=True)
+        own = _hooks.contents(_layers.hook_of(layer))[2] if _layers.is_hooked(layer) else None
+        if own is None or _slots.is_abstract(own.current()):
+            raise ValueError(
+                "static=True needs the scale of its input in input_scales=. Without static, each "
+                "call finds its own scales."
+            )
+        return own
+
+    _restoring.hook(weight, _recipe.for_serving(recipe), inputs_of, frozen=True)
+    return q
+
+
+def _check_mask(weight: Weight) -> None:
+    mask = _layers.mask_of(weight.layers[0][0])
+    if mask is not None and (dequantize(weight.variable.get_raw_value()) * (mask != 1)).any():
+        raise ValueError(
+            f"{weight.name}: its layer has a mask, which cannot be applied to codes. Quantize "
+            "weight * mask."
+        )
+
+
+def _range(scale: Any, recipe: Recipe, stack: _blocks.Shape) -> Range:
+    """The range that gives `scale`."""
+    scale = np.asarray(_inputs.as_real_array("its input scale", scale), np.float32)
+    if scale.size not in (1, math.prod(stack)) or not (np.isfinite(scale) & (scale > 0)).all():
+        raise ValueError(f"its input scale must be one positive number per layer, got {scale}.")
+    largest = np.float32(format_of(Scheme(recipe.activations)).largest)
+    high = np.resize(scale, stack) * largest
+    return Range(jnp.zeros(stack, jnp.float32), jnp.asarray(high), None)
+
+
+def _described(q: QTensor, plan: Plan) -> Recipe:
+    """The recipe that comes nearest to `q`, for a layer that leaves its input float."""
+    block = _blocks.per_axis(q.scheme.block, q.shape)[q.ndim - len(plan.shape) :]
+    sizes = [block[axis] for axis in plan.axes.contracted]
+    whole = [block[axis] or plan.shape[axis] for axis in plan.axes.contracted]
+    group = math.prod(whole) if any(sizes) else None
+    return Recipe(
+        q.scheme.format, group=group, symmetric=q.scheme.symmetric, scale_dtype=q.scale.dtype
+    )
+
+
+def _laid_out(q: QTensor, plan: Plan) -> QTensor:
+    """The same codes and scales, with stacked layers first and the contracted axes last."""
+    parts, count = parts_of(q), q.ndim - len(plan.shape)
+    free, contracted = (
+        tuple(count + axis for axis in axes) for axes in (plan.axes.free, plan.axes.contracted)
+    )
+    order = (*range(count), *(count + axis for axis in plan.axes.order))
+    along_outputs = all(parts.block[axis] == 1 for axis in contracted)  # Has a kernel of its own.
+    if min(parts.minor, default=count) >= count and (parts.order == order or along_outputs):
+        return q
+    scheme = dataclasses.replace(q.scheme, block=parts.block[count:])
+    layout = Layout.of(scheme, q.shape, contracted, parts.layout.held)
+    if layout.order(q.ndim) != order:
+        layout = Layout.of(scheme, q.shape, free + contracted, parts.layout.held)
+    return from_parts(_stored_as(layout, count, parts), q.dtype, transform=q.input_transform)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _stored_as(layout: Layout, count: int, parts: Parts) -> Parts:
+    def per_layer(array: jax.Array) -> jax.Array:
+        stack = parts.shape[:count]
+        array = _blocks.expand(array, stack, parts.block[:count])
+        return jnp.broadcast_to(array, stack + array.shape[count:])
+
+    parameters = jax.tree.map(per_layer, (parts.scale, parts.offset, parts.tensor_scale))
+    return Parts(layout.store(parts.codes()), *parameters, layout)

@@ -1,0 +1,120 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from flax import nnx
+
+import jaxquant as jq
+from tests.files.models import TOKENS, Stack, Tiny, X, abstract, weights_of
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*runs on XLA")
+
+
+def linear(**options):
+    return nnx.Linear(64, 32, use_bias=False, rngs=nnx.Rngs(0), **options)
+
+
+@pytest.mark.parametrize("target", ["abstract", "float", "quantized", "prepared"])
+def test_weights_go_into_any_kind_of_model(target, small):
+    model = {
+        "abstract": lambda: abstract(Tiny),
+        "float": lambda: Tiny(1),
+        "quantized": lambda: nnx.eval_shape(lambda: jq.nnx.quantize_model(Tiny(), "w8a16")),
+        "prepared": lambda: jq.nnx.prepare(Tiny(1), jq.Recipe("int4", learn_scale=True)),
+    }[target]()
+    before = jax.tree.structure(nnx.state(model))
+    loaded = jq.nnx.load_weights(model, weights_of(small))
+    np.testing.assert_array_equal(loaded(TOKENS), small(TOKENS))
+    assert loaded.embed.embedding is loaded.twin.embedding
+    assert isinstance(loaded.out.kernel, jq.nnx.Quantized)
+    assert jax.tree.structure(nnx.state(loaded)) == jax.tree.structure(nnx.state(small))
+    assert jax.tree.structure(nnx.state(model)) == before
+
+
+def test_a_state_and_equal_ties_are_weights_too(small):
+    weights = weights_of(small)
+    weights["twin/embedding"] = jax.tree.map(jnp.copy, weights["embed/embedding"])
+    for given in (weights, nnx.state(small)):
+        loaded = jq.nnx.load_weights(abstract(Tiny), given)
+        np.testing.assert_array_equal(loaded(TOKENS), small(TOKENS))
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda w: w.pop("out/bias"), "lacks out/bias"),
+        (lambda w: w.update({"out/weight": w.pop("out/kernel")}), "no out/weight.*out/kernel"),
+        (lambda w: w.update({"embed/embedding": w["embed/embedding"].T}), "embedding: .*Transpose"),
+        (lambda w: w.update({"out/bias": np.zeros(3)}), r"out/bias: .*\(3,\).*\(64,\)"),
+        (lambda w: w.update({"out/bias": np.zeros(64, int)}), "out/bias: .*int64"),
+        (lambda w: w.update({"out/bias": "zeros"}), "out/bias: .*str"),
+        (lambda w: w.update({"out/bias": w["out/kernel"][:, 0]}), "out/bias: .*dequantize"),
+        (lambda w: w.update({"twin/embedding": np.ones((40, 64))}), "twin/embedding are one"),
+        (lambda w: w.update({"out": {"bias": np.zeros(64)}}), "out/bias twice"),
+    ],
+)
+def test_bad_weights_are_named(change, message, small):
+    weights = weights_of(small)
+    change(weights)
+    with pytest.raises((ValueError, TypeError), match=message):
+        jq.nnx.load_weights(abstract(Tiny), weights)
+
+
+def test_an_array_does_not_replace_codes(small):
+    with pytest.raises(TypeError, match=r"out/kernel: .*float model"):
+        jq.nnx.load_weights(small, weights_of(small) | {"out/kernel": np.ones((64, 64))})
+
+
+@pytest.mark.parametrize("block", [(1, 32), None, (32, 32)])
+@pytest.mark.parametrize("stored", ["out x in", "in x out"])
+def test_codes_lie_as_the_kernels_read_them(block, stored):
+    codes = np.random.default_rng(0).integers(-8, 8, (32, 64))
+    if stored == "out x in":
+        q = jq.QTensor.from_codes(codes, 0.5, scheme=jq.Scheme("int4", block)).T
+    else:
+        q = jq.QTensor.from_codes(codes.T, 0.5, scheme=jq.Scheme("int4", block and block[::-1]))
+    layer = jq.nnx.load_weights(abstract(linear), {"kernel": q})
+    np.testing.assert_array_equal(layer.kernel[...].unpack(), codes.T)
+    assert layer.kernel[...].packed.shape == (32, 32)
+    with jq.implementation("pallas"):  # Raises unless a kernel takes the product.
+        assert "weight-only kernel" in str(jq.explain(lambda m, x: m(x), layer, X))
+
+
+def test_one_scale_for_a_stack_is_repeated_for_scan():
+    q = jq.quantize(Stack().layers.kernel[...], "int8")
+    model = jq.nnx.load_weights(abstract(Stack), {"layers/kernel": q})
+    w = jq.dequantize(q)
+    np.testing.assert_allclose(model(X), X @ w[0] @ w[1] @ w[2], atol=1e-5)
+
+
+@pytest.mark.parametrize("static", [False, True])
+def test_a_recipe_quantizes_the_inputs(static):
+    recipe = jq.Recipe.named("w8a8", static=static)
+    made = jq.nnx.quantize_model(linear(), recipe, data=[X])
+    weights = {"kernel": made.kernel[...]}
+    scales = {"kernel": np.abs(X).max(keepdims=True) / np.float32(127)} if static else None
+    loaded = jq.nnx.load_weights(abstract(linear), weights, recipe=recipe, input_scales=scales)
+    np.testing.assert_array_equal(loaded(X), made(X))
+    np.testing.assert_array_equal(jq.nnx.load_weights(made, weights)(X), made(X))
+    assert not np.array_equal(jq.nnx.load_weights(linear(), weights)(X), made(X))
+    if static:
+        with pytest.raises(ValueError, match=r"kernel: .*input_scales"):
+            jq.nnx.load_weights(linear(), weights, recipe=recipe)
+        with pytest.raises(ValueError, match="input_scales has kernel"):
+            jq.nnx.load_weights(linear(), weights, input_scales=scales)
+
+
+def test_floats_take_the_models_dtype_and_statistics_are_required():
+    def make():
+        return nnx.BatchNorm(4, param_dtype=jnp.bfloat16, rngs=nnx.Rngs(0))
+
+    weights = dict.fromkeys(("scale", "bias"), np.ones(4))
+    with pytest.raises(ValueError, match="lacks mean, var"):
+        jq.nnx.load_weights(make(), weights)
+    loaded = jq.nnx.load_weights(abstract(make), weights | {"mean": X[0, :4], "var": X[1, :4]})
+    assert isinstance(loaded.scale[...], jax.Array) and loaded.scale.dtype == jnp.bfloat16
+
+
+def test_abstract_random_streams_get_keys():
+    dropout = jq.nnx.load_weights(abstract(lambda: nnx.Dropout(0.5, rngs=nnx.Rngs(0))), {})
+    assert 0.3 < (dropout(X) == 0).mean() < 0.7
