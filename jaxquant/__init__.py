@@ -9,6 +9,7 @@ from jaxquant._ops.dequantization import dequantize
 from jaxquant._ops.einsum import einsum
 from jaxquant._ops.products import dot_general, matmul
 from jaxquant._ops.quantization import calibrate, fake_quantize, quantize
+from jaxquant._ops.ragged import ragged_dot
 from jaxquant._params import convert_params
 from jaxquant._qtensor import QTensor, concatenate
 from jaxquant._recipe import Recipe
@@ -42,6 +43,7 @@ __all__ = [
     "matmul",
     "partition",
     "quantize",
+    "ragged_dot",
 ]
 
 # Loaded on first use, so that `import jaxquant` does not import Flax.

@@ -63,7 +63,7 @@ def parameters(rows: Rows, groups_first: bool) -> tuple[jax.Array, ...]:
         jnp.float16,
     ):
         offset = offset.astype(jnp.float32)
-    return tuple(p.T if groups_first else p for p in (scale, offset) if p is not None)
+    return tuple(p.mT if groups_first else p for p in (scale, offset) if p is not None)
 
 
 def as_words(packed: jax.Array, fmt: Format) -> jax.Array:
@@ -71,7 +71,7 @@ def as_words(packed: jax.Array, fmt: Format) -> jax.Array:
     size = codes_per_word(fmt) * fmt.bits // 8
     if size == 1:
         return lax.bitcast_convert_type(packed, jnp.dtype(fmt.name))
-    return lax.bitcast_convert_type(packed.reshape(packed.shape[0], -1, size), f"uint{8 * size}")
+    return lax.bitcast_convert_type(packed.reshape(*packed.shape[:-1], -1, size), f"uint{8 * size}")
 
 
 def codes_per_word(fmt: Format) -> int:

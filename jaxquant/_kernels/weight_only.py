@@ -80,13 +80,18 @@ def multiply(
     packed: jax.Array,
     parameters: tuple[jax.Array, ...],
     factor: jax.Array | None,
+    experts: jax.Array | None = None,
 ) -> jax.Array:
-    """`x @ weight.T * factor`. `parameters` holds the scales and any offsets."""
+    """`x @ weight.T * factor`. `parameters` holds the scales and any offsets.
+
+    With `experts`, the weight's arrays are stacks, of which each tile of tokens reads the entry
+    that `experts` names. A tile with a negative one reads and writes nothing.
+    """
     plan, (m, n) = kernel.plan, (kernel.problem.m, kernel.problem.n)
     x = edges.in_row_tiles(x)
     if n < plan.rows and not kernel.staged:
         padding = ((0, 0), (0, plan.rows - n))[:: 1 if kernel.groups_first else -1]
-        parameters = tuple(jnp.pad(p, padding) for p in parameters)
+        parameters = tuple(jnp.pad(p, ((0, 0),) * (p.ndim - 2) + padding) for p in parameters)
     words = decoding.as_words(packed, kernel.format)
 
     width = kernel.tiles[0] * plan.rows if kernel.shifted else n
@@ -95,7 +100,7 @@ def multiply(
         shape = math.prod(kernel.tiles), plan.row_warpgroups, 64, plan.tokens
         outputs.append(jax.ShapeDtypeStruct(shape, jnp.float32))
     y, *_ = plgpu.kernel(
-        lambda *refs, **scratch: _Block(kernel, *refs, **scratch).run(),
+        lambda *refs, **scratch: _Block(kernel, *refs, **scratch).start(),
         out_type=outputs,
         scratch_types=_scratch(kernel, x, words, parameters),
         grid=(math.prod(kernel.tiles),),
@@ -106,7 +111,7 @@ def multiply(
         thread_name="warpgroup",
         kernel_name="jaxquant_weight_only",
         interpret=plgpu.InterpretGPUParams(detect_races=True) if kernel.interpret else None,
-    )(x, words, parameters, factor)
+    )(x, words, parameters, factor, experts)
     if kernel.shifted:
         return jnp.concatenate([y[:m, : width - plan.rows], y[:m, -(n % plan.rows) :]], 1)
     return y[:m, :n]
@@ -166,6 +171,7 @@ class _Block:
         words: Any,
         parameters: Any,
         factor: Any,
+        experts: Any,
         *outputs: Any,
         **shared: Any,
     ) -> None:
@@ -187,6 +193,18 @@ class _Block:
         self.tokens = pl.ds(token_tile * self.plan.tokens, self.plan.tokens)
         self.warpgroup = lax.axis_index("warpgroup")
         self.turn, self.side = divmod_by(self.warpgroup, self.plan.row_warpgroups)
+        self.expert = None if experts is None else experts[token_tile]
+
+    def start(self) -> None:
+        if self.expert is None:
+            return self.run()
+
+        @pl.when(self.expert >= 0)
+        def _() -> None:
+            self.words = self.words.at[self.expert]
+            self.parameters = [p.at[self.expert] for p in self.parameters]
+            self.factor = None if self.factor is None else self.factor.at[self.expert]
+            self.run()
 
     def run(self) -> None:
         consumers = self.plan.row_warpgroups * self.plan.k_warpgroups

@@ -10,7 +10,7 @@ import numpy as np
 from jax import lax
 
 from jaxquant import _exact
-from jaxquant._contraction import Contraction
+from jaxquant._contraction import Contraction, Side
 from jaxquant._kernels import batching, decoding, device, planning, weight_only
 from jaxquant._parts import Parts
 from jaxquant._rows import Rows, rows_of
@@ -31,41 +31,56 @@ def why_not(x: jax.Array, weight: Parts, axes: Contraction) -> str | None:
 def product(
     x: jax.Array, weight: Parts, axes: Contraction, dtype: np.dtype, interpret: bool
 ) -> jax.Array:
-    side, factor = axes.right, None
+    each = functools.partial(multiply, decoding.groups_come_first(axes.right), dtype, interpret)
+    y = batching.over_batch(each, axes.left.flatten(x), operands(weight, axes.right))
+    return axes.unflatten(y, x.shape, weight.shape)
+
+
+def operands(weight: Parts, side: Side) -> tuple[Rows, jax.Array | None]:
+    """For each batch entry, the rows and a factor on all of their scales, if there is one."""
+    factor = None
     if (top := weight.tensor_scale) is not None and side.sizes(top.shape)[1:] == (1, 1):
         # The kernel applies this last, and so reads the 8-bit scales as they are.
         batch = [n if axis in side.batch else 1 for axis, n in enumerate(weight.shape)]
         factor = side.flatten(jnp.broadcast_to(top, batch))[:, 0]
         weight = dataclasses.replace(weight, tensor_scale=None)
-    rows = decoding.regrouped(rows_of(weight, side))
-    multiply = functools.partial(_multiply, decoding.groups_come_first(side), dtype, interpret)
-    y = batching.over_batch(multiply, axes.left.flatten(x), (rows, factor))
-    return axes.unflatten(y, x.shape, weight.shape)
+    return decoding.regrouped(rows_of(weight, side)), factor
 
 
-def _multiply(
-    groups_first: bool, dtype: np.dtype, interpret: bool, x: jax.Array, weight: tuple[Rows, Any]
-) -> jax.Array:
-    if x.dtype == jnp.float32:
-        x, row_scale = _as_float16(x)
-        y = _multiply(groups_first, np.dtype(np.float32), interpret, x, weight)
-        return (y * row_scale).astype(dtype)
-    rows, factor = weight
-    problem = planning.Problem(
-        m=x.shape[0],
-        n=rows.packed.shape[0],
+def problem_of(m: int, x_dtype: np.dtype, rows: Rows, dtype: np.dtype) -> planning.Problem:
+    return planning.Problem(
+        m=m,
+        n=rows.packed.shape[-2],
         k=rows.length,
         bits=rows.format.bits,
         group=rows.group,
-        float16=x.dtype == jnp.float16,
+        float16=x_dtype != jnp.bfloat16,
         float_offset=rows.offset is not None and rows.offset.dtype != rows.format.code_dtype,
-        out_bytes=dtype.itemsize,
+        out_bytes=max(dtype.itemsize, x_dtype.itemsize),
         cores=device.cores(),
     )
-    plan = planning.plan(problem)
+
+
+def multiply(
+    groups_first: bool,
+    dtype: np.dtype,
+    interpret: bool,
+    x: jax.Array,
+    weight: tuple[Rows, Any],
+    experts: jax.Array | None = None,
+    plan: planning.Plan | None = None,
+) -> jax.Array:
+    """One product. With `experts`, the weight is a stack, and each of `plan`'s tiles names one."""
+    if x.dtype == jnp.float32:
+        x, row_scale = _as_float16(x)
+        y = multiply(groups_first, np.dtype(np.float32), interpret, x, weight, experts, plan)
+        return (y * row_scale).astype(dtype)
+    rows, factor = weight
+    problem = problem_of(x.shape[0], x.dtype, rows, dtype)
+    plan = plan or planning.plan(problem)
     kernel = weight_only.Kernel(problem, plan, rows.format, groups_first, dtype, interpret)
     parameters = decoding.parameters(rows, groups_first)
-    return weight_only.multiply(kernel, x, rows.packed, parameters, factor)
+    return weight_only.multiply(kernel, x, rows.packed, parameters, factor, experts)
 
 
 def _as_float16(x: jax.Array) -> tuple[jax.Array, jax.Array]:

@@ -30,11 +30,18 @@ def split_off(x: Any, weight: Any, places: dict[int, int]) -> tuple[Any, Any]:
     """`x` transformed and the weight without its transform, if `places` has its axes in `x`."""
     if not is_transformed(weight) or not _covers(weight, places):
         return x, weight
-    x, transform = in_float(x), weight.input_transform
-    # A scale or a rotation can leave float16's range.
+    return on_input(weight.input_transform, in_float(x), weight.ndim, places), plain(weight)
+
+
+def on_input(transform: Any, x: jax.Array, ndim: int, places: dict[int, int]) -> jax.Array:
+    dtype = input_dtype(transform, x.dtype)
+    return _applied(transform, x, ndim, tuple(places.items()), False, dtype)
+
+
+def input_dtype(transform: Any, dtype: Any) -> Any:
+    """A scale or a rotation can leave float16's range."""
     grows = transform.scale is not None or transform.rotation is not None
-    dtype = jnp.dtype(jnp.float32) if grows and x.dtype == jnp.float16 else x.dtype
-    return _applied(transform, x, weight.ndim, tuple(places.items()), False, dtype), _plain(weight)
+    return jnp.dtype(jnp.float32) if grows and dtype == jnp.float16 else dtype
 
 
 def product_places(weight: Any, axes: Contraction) -> dict[int, int]:
@@ -65,7 +72,7 @@ def product(
     places = {a: axes.result_order.index(computed.index(a)) for a in batch + free}
     if not _lies_along(weight, free) or not _covers(weight, places):
         return multiply(x, in_float(weight), dtype)
-    y = multiply(x, _plain(weight), _exact.working_dtype(dtype))
+    y = multiply(x, plain(weight), _exact.working_dtype(dtype))
     return _applied(weight.input_transform, y, weight.ndim, tuple(places.items()), True, dtype)
 
 
@@ -78,7 +85,7 @@ def _covers(weight: Any, places: dict[int, int]) -> bool:
     return _transform.needed_axes(weight.input_transform, weight.ndim) <= places.keys()
 
 
-def _plain(weight: QTensor) -> QTensor:
+def plain(weight: QTensor) -> QTensor:
     return dataclasses.replace(weight, input_transform=None)
 
 

@@ -1,0 +1,241 @@
+"""ragged_dot: each expert's rows are gathered into whole tiles, which multiply by its codes."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxquant import _inputs, _transform, _usage
+from jaxquant._contraction import Contraction, Side
+from jaxquant._kernels import products as kernels
+from jaxquant._kernels import ragged_products
+from jaxquant._kernels.ragged_products import AXES
+from jaxquant._ops import choice, dispatch, products, transforms
+from jaxquant._qtensor import QTensor, from_parts, parts_of
+from jaxquant._xla import products as xla
+
+_MATRICES = Contraction(Side((), (0,), (1,)), Side((), (1,), (0,)), (0, 1))
+
+
+def ragged_dot(
+    lhs: Any,
+    rhs: Any,
+    group_sizes: Any,
+    precision: lax.PrecisionLike = None,
+    preferred_element_type: Any = None,
+    group_offset: Any = None,
+    out_sharding: Any = None,
+    *,
+    implementation: choice.Implementation | None = None,
+) -> jax.Array:
+    """`jax.lax.ragged_dot`, where either operand or both may be a QTensor.
+
+    The first `group_sizes[0]` rows of `lhs` (M, K) are multiplied by `rhs[0]` of (experts, K, N),
+    the next ones by `rhs[1]`, and so on. Rows that are left over give zeros. An expert without rows
+    is not read. Dtypes, sums and gradients are as in `dot_general`.
+
+    >>> experts = jnp.array([7.0, 14.0, 21.0])[:, None, None] * jnp.ones((3, 32, 1))
+    >>> q = jq.quantize(experts, jq.Scheme("int4", (None, 1)))
+    >>> jq.ragged_dot(jnp.ones((3, 32)), q, jnp.array([2, 0, 1])).tolist()
+    [[224.0], [224.0], [672.0]]
+    """
+    if not products.any_quantized(implementation, lhs, rhs):
+        options = precision, preferred_element_type, group_offset, out_sharding
+        return lax.ragged_dot(lhs, rhs, group_sizes, *options)
+    if group_offset is not None:
+        raise NotImplementedError(
+            "group_offset is not implemented, as in lax.ragged_dot. Slice the operands instead."
+        )
+    x, weight = products.as_operand("lhs", lhs), products.as_operand("rhs", rhs)
+    sizes = _as_sizes(group_sizes, x.shape, weight.shape)
+    dtype = products.result_dtype(preferred_element_type, x, weight)
+    precision = tuple(precision) if isinstance(precision, list) else precision
+    how = _Ragged(precision, dtype, choice.resolve(implementation))
+    if 0 in x.shape + weight.shape:
+        y = jnp.zeros((x.shape[0], weight.shape[2]), dtype)
+    elif not isinstance(weight, QTensor):
+        x, weight = (
+            a.astype(jnp.result_type(x.dtype, weight)) for a in (transforms.in_float(x), weight)
+        )
+        y = lax.ragged_dot(x, weight, sizes, precision, dtype)
+    elif _is_spread(x, weight):
+        y = _by_every_expert(how, x, weight, sizes)
+    else:
+        y = _by_tiles(how, x, weight, sizes)
+    return products.placed(y, out_sharding)
+
+
+def _as_sizes(group_sizes: Any, left: tuple[int, ...], right: tuple[int, ...]) -> jax.Array:
+    with jax.ensure_compile_time_eval():
+        sizes = jnp.asarray(group_sizes)
+    if len(left) != 2 or len(right) != 3 or left[1] != right[1] or sizes.shape != right[:1]:
+        raise ValueError(
+            "ragged_dot takes lhs (M, K), rhs (experts, K, N) and group_sizes (experts,); got "
+            f"shapes {left}, {right} and {sizes.shape}."
+        )
+    if sizes.size and not jnp.issubdtype(sizes.dtype, jnp.integer):
+        raise TypeError(f"group_sizes must hold integers, got {sizes.dtype}.")
+    _inputs.require("group_sizes", sizes, lambda n: n >= 0, "counts rows, and cannot be negative")
+    return sizes.astype(jnp.int32)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Ragged:
+    precision: Any
+    dtype: np.dtype
+    wanted: choice.Implementation
+
+    def multiply(self, x: Any, weight: Any, axes: Contraction = _MATRICES) -> jax.Array:
+        return dispatch.product(x, weight, axes, self.precision, self.dtype, self.wanted)
+
+    def on_xla(self, x: jax.Array, weight: QTensor) -> jax.Array:
+        return xla.product(x, parts_of(weight), _MATRICES, self.precision, self.dtype)
+
+
+def _is_spread(*operands: Any) -> bool:
+    meshes = (jax.typeof(leaf).sharding.mesh for leaf in jax.tree.leaves(operands))
+    return any(
+        size > 1 and name not in mesh.manual_axes
+        for mesh in meshes
+        for name, size in mesh.shape.items()
+    )
+
+
+def _expert_of_rows(sizes: jax.Array, count: int) -> jax.Array:
+    """The number of experts, for a row that is left over."""
+    return (jnp.cumsum(sizes) <= jnp.arange(count, dtype=jnp.int32)[:, None]).sum(1, jnp.int32)
+
+
+def _by_every_expert(how: _Ragged, x: Any, weight: Any, sizes: jax.Array) -> jax.Array:
+    """On a mesh, picking an expert could gather its codes. So each multiplies every row."""
+    x = transforms.in_float(x)
+    owns = (_expert_of_rows(sizes, len(x)) == jnp.arange(len(sizes))[:, None])[..., None]
+    return jnp.where(owns, how.multiply(jnp.where(owns, x, 0), weight, AXES), 0).sum(0)
+
+
+class _Tiles(NamedTuple):
+    """Where rows go, so that each tile has the rows of one expert."""
+
+    experts: jax.Array  # (tiles,), with -1 for a tile that is not needed.
+    sources: jax.Array  # (tiles, height): the row at each place, or M.
+    places: jax.Array  # (M,): the place of each row, or one past the last.
+
+
+@functools.partial(jax.jit, static_argnums=(1, 2))
+def _tile(sizes: jax.Array, rows: int, height: int) -> _Tiles:
+    count = (rows + min(len(sizes), rows) * (height - 1)) // height
+    ends = jnp.minimum(jnp.cumsum(sizes), rows)
+    sizes = jnp.diff(ends, prepend=0)
+    needed = (sizes + height - 1) // height
+    # An expert's rows all move by the same distance.
+    shift = (jnp.cumsum(needed) - needed) * height - (ends - sizes)
+
+    def at(per_expert: jax.Array, experts: jax.Array, otherwise: int) -> jax.Array:
+        return jnp.take(per_expert, experts, mode="fill", fill_value=otherwise)
+
+    experts = _expert_of_rows(needed, count)
+    sources = jnp.arange(count * height, dtype=jnp.int32).reshape(count, height)
+    sources -= at(shift, experts, 0)[:, None]
+    return _Tiles(
+        jnp.where(experts < len(sizes), experts, -1),
+        jnp.where(sources < at(ends, experts, 0)[:, None], sources, rows),
+        jnp.arange(rows, dtype=jnp.int32) + at(shift, _expert_of_rows(sizes, rows), count * height),
+    )
+
+
+def _take_rows(array: jax.Array, rows: jax.Array) -> jax.Array:
+    return jnp.take(array, rows, 0, mode="fill", fill_value=0)
+
+
+def _by_tiles(how: _Ragged, x: Any, weight: Any, sizes: jax.Array) -> jax.Array:
+    rows, busy = x.shape[0], min(x.shape[0], len(sizes))
+    # Twice the mean, so that few experts need a second tile, which reads their codes again.
+    height = min(max(2 ** math.ceil(math.log2(2 * rows / busy)), 8 if rows <= 8 else 16), 256)
+    path = _kernel_path(how, x, weight)
+    if path == "xla":
+        tiles = _tile(sizes, rows, height)
+        if isinstance(x, QTensor):
+            y = _tile_by_tile(
+                how, lambda own, w: how.multiply(x[own], w), tiles.sources, weight, tiles.experts
+            )
+        else:
+            y = _tile_by_tile(
+                how, how.multiply, _take_rows(x, tiles.sources), weight, tiles.experts
+            )
+    else:
+        _usage.record(weight, "pallas" if path == "auto" else path, ragged_products.NAME)
+        entering = x.dtype  # A transform may widen float16.
+        if weight.input_transform is not None:
+            entering = transforms.input_dtype(weight.input_transform, x.dtype)
+        plan = ragged_products.plan(entering, parts_of(weight), height, busy, how.dtype)
+        tiles = _tile(sizes, rows, plan.tokens)
+        x = _take_rows(x, tiles.sources)
+        if weight.input_transform is not None:
+            own = _transform.index(weight.input_transform, weight.shape, tiles.experts)
+            x, weight = transforms.on_input(own, x, 3, {0: 0, 1: 2}), transforms.plain(weight)
+        y = _at_once(how, path, plan, x, weight, tiles.experts)
+    return _take_rows(y.reshape(-1, y.shape[-1]), tiles.places)
+
+
+def _kernel_path(how: _Ragged, x: Any, weight: Any) -> choice.Implementation:
+    """The ragged kernel's path. Without that, each tile's product finds a path of its own."""
+    if isinstance(x, QTensor) or weight._layout.held:
+        return "xla"
+    transform, parts = weight.input_transform, parts_of(weight)
+    if transform is not None and (
+        transform.axis != (-2,) or 2 in _transform.needed_axes(transform, 3)
+    ):
+        return "xla"
+    if parts.order != AXES.right.order:
+        return "xla"
+    obstacle = kernels.why_not(x[None], parts, AXES, how.precision, how.dtype)
+    return "xla" if obstacle else choice.choose(how.wanted, None)[0]
+
+
+def _tile_by_tile(
+    how: _Ragged,
+    multiply: Callable[..., jax.Array],
+    tiles: jax.Array,
+    weight: Any,
+    experts: jax.Array,
+) -> jax.Array:
+    def used(tile: jax.Array, expert: jax.Array) -> jax.Array:
+        return multiply(tile, weight[expert])
+
+    def one(tile_and_expert: tuple[jax.Array, jax.Array]) -> jax.Array:
+        tile, expert = tile_and_expert
+        # XLA drops the second product, of which only the type is used.
+        return lax.cond(expert >= 0, used, lambda *a: jnp.zeros_like(used(*a)), tile, expert)
+
+    if how.wanted != "interpret":  # JAX cannot repeat the interpreter's callbacks.
+        one = jax.checkpoint(one, prevent_cse=False)  # Else each tile would save its codes.
+    return lax.map(one, (tiles, experts))
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1, 2))
+def _at_once(
+    how: _Ragged, path: Any, plan: Any, tiles: jax.Array, weight: QTensor, experts: jax.Array
+) -> jax.Array:
+    def on_xla(tiles: jax.Array, parts: Any, experts: jax.Array) -> jax.Array:
+        return _tile_by_tile(how, how.on_xla, tiles, from_parts(parts, how.dtype), experts)
+
+    on_kernel = functools.partial(ragged_products.product, plan=plan, dtype=how.dtype)
+    return choice.run(path, on_xla, on_kernel, tiles, parts_of(weight), experts)
+
+
+def _forward(how: _Ragged, path: Any, plan: Any, *operands: Any) -> tuple[jax.Array, Any]:
+    return _at_once(how, path, plan, *operands), operands
+
+
+def _backward(how: _Ragged, path: Any, plan: Any, operands: Any, dy: jax.Array) -> Any:
+    """Those of each tile's own product. Under jit, what nobody asked for is not computed."""
+    return jax.vjp(functools.partial(_tile_by_tile, how, how.multiply), *operands)[1](dy)
+
+
+_at_once.defvjp(_forward, _backward)
