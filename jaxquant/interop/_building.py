@@ -1,0 +1,124 @@
+"""QTensors from a file's codes, a few rows at a time, so that no weight is ever unpacked whole."""
+
+import dataclasses
+import math
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from tqdm import tqdm
+
+from jaxquant import _formats, _inputs, _packing
+from jaxquant._blocks import Shape
+from jaxquant._layout import Layout
+from jaxquant._parts import Parts
+from jaxquant._qtensor import QTensor, from_parts, with_transform
+from jaxquant._scheme import Scheme, format_of
+from jaxquant._transform import InputTransform
+
+type Tensor = QTensor | jax.Array | np.ndarray
+
+CHUNK = 2**21  # Codes.
+ROW_MULTIPLE = 8  # Chunks start at such rows, which is on a whole word of any file's codes.
+
+_pack = jax.jit(_packing.pack, static_argnums=(1, 2))
+_unpack = jax.jit(_packing.unpack, static_argnums=(1, 2, 3))
+
+
+def fields(words: np.ndarray, bits: int, length: int) -> np.ndarray:
+    """The first `length` fields of each row, read as a little-endian bit stream."""
+    stream = np.ascontiguousarray(words).view(np.uint8)
+    return np.asarray(_unpack(stream, _formats.lookup(f"uint{bits}"), False, length))[..., :length]
+
+
+def centered(codes: np.ndarray, bits: int) -> np.ndarray:
+    """Signed codes from those that were stored with half their range added."""
+    return (codes - np.uint8(2 ** (bits - 1))).view(np.int8)
+
+
+@dataclasses.dataclass(frozen=True)
+class Builder:
+    """Makes the tensors of one import, under the options that `load_gguf` describes."""
+
+    dtype: Any
+    widen: bool
+
+    def __post_init__(self) -> None:
+        if self.dtype is not None:
+            _inputs.as_float_dtype(self.dtype)
+
+    def array(self, array: np.ndarray, cast: bool = True) -> Tensor:
+        if cast and self.dtype is not None and jnp.issubdtype(array.dtype, jnp.floating):
+            array = array.astype(self.dtype, copy=False)
+        # JAX would cut a 64-bit type in half without a word.
+        fits = jax.dtypes.canonicalize_dtype(array.dtype) == array.dtype
+        return jax.device_put(array) if fits else array
+
+    def quantized(
+        self,
+        scheme: Scheme,
+        shape: Shape,
+        dtype: Any,
+        read: Callable[[slice], Sequence[np.ndarray]],
+        *parameters: np.ndarray | None,
+        permutation: np.ndarray | None = None,
+    ) -> QTensor:
+        """A tensor that is packed along its last axis. Its other axes count as one, of rows.
+
+        `read(rows)` gives those rows' raw codes, and then their scales and any offsets, unless
+        these are given whole as `parameters`: scale, offset and tensor_scale.
+        """
+        fmt = format_of(scheme)
+        if self.widen and fmt.kind == "integer":
+            name = f"{'int' if fmt.signed else 'uint'}{4 if fmt.bits <= 4 else 8}"
+            scheme = dataclasses.replace(scheme, format=name)
+        layout = Layout.of(scheme, shape, last=[len(shape) - 1])
+
+        def stored(rows: slice) -> list[np.ndarray]:
+            codes, *rest = read(rows)
+            if permutation is not None:
+                codes = codes.take(permutation, axis=1)
+            if layout.packed:
+                codes = np.asarray(_pack(codes, layout.format, layout.interleaved))
+            return [codes, *rest]
+
+        packed, scale, offset, top = [*_gather(stored, shape), *parameters, None, None][:4]
+        assert packed is not None and scale is not None
+        for name, array in (("its scale", scale), ("its offset", offset), ("its scale", top)):
+            if array is not None and array.dtype.kind not in "iu":
+                _inputs.require(name, array, np.isfinite, "must be finite: the file is damaged")
+        scheme = dataclasses.replace(layout.scheme, scale_dtype=scale.dtype)
+        parts = Parts(packed, scale, offset, top, dataclasses.replace(layout, scheme=scheme))  # type: ignore[arg-type]
+        parts.check()
+        q = from_parts(
+            jax.device_put(parts), jnp.dtype(dtype if self.dtype is None else self.dtype)
+        )
+        if permutation is None:
+            return q
+        return with_transform(q, InputTransform(-1, permutation=permutation))
+
+
+def _gather(read: Callable[[slice], list[np.ndarray]], shape: Shape) -> list[np.ndarray]:
+    """What `read` gives for every row, with the leading axes of `shape`."""
+    count = math.prod(shape[:-1])
+    step = max(CHUNK // (shape[-1] * ROW_MULTIPLE), 1) * ROW_MULTIPLE
+    wholes: list[np.ndarray] = []
+    for start in range(0, count, step):
+        rows = slice(start, min(start + step, count))
+        pieces = read(rows)
+        wholes = wholes or [aligned_empty((count, p.shape[1]), p.dtype) for p in pieces]
+        for whole, piece in zip(wholes, pieces, strict=True):
+            whole[rows] = piece
+    return [whole.reshape(*shape[:-1], -1) for whole in wholes]
+
+
+def aligned_empty(shape: Shape, dtype: Any) -> np.ndarray:
+    size = math.prod(shape) * np.dtype(dtype).itemsize
+    buffer = np.empty(size + 64, np.uint8)
+    return buffer[-buffer.ctypes.data % 64 :][:size].view(dtype).reshape(shape)
+
+
+def progress[T](items: Iterable[T]) -> Iterable[T]:
+    return tqdm(items, desc="importing", unit="tensor", leave=False, disable=None, delay=2)

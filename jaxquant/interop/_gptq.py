@@ -1,0 +1,133 @@
+"""GPTQ and AWQ, as AutoGPTQ, GPTQModel and AutoAWQ pack them.
+
+Both keep `scales` as (groups, out), and `qzeros` likewise with its rows packed into int32. GPTQ's
+`qweight` is (in, out), packed down its columns. AWQ's is packed along its rows.
+"""
+
+from collections.abc import Callable, Iterator
+
+import numpy as np
+
+from jaxquant._qtensor import QTensor
+from jaxquant._scheme import Scheme
+from jaxquant.interop._building import Builder, fields
+from jaxquant.interop._settings import Settings
+from jaxquant.interop._shards import FLOATS, Shards, Weight
+
+_GROUP = "group_size q_group_size"
+_BITS = "bits w_bit wbits"
+
+
+def gptq_weights(config: Settings, shards: Shards) -> Iterator[Weight]:
+    layout = config.choice("checkpoint_format format", ("gptq", "gptq-v2"), "gptq")
+    if config.get("is_marlin_format", bool, False):
+        raise config.error("is_marlin_format", "false, since Marlin's layout is unsupported")
+    borrows = "gptqmodel" in str(config.part("meta").values.get("quantizer")).lower()
+    for prefix in shards.ending("qweight"):
+        yield _gptq(_for_layer(config, prefix), shards, prefix, layout == "gptq", borrows)
+
+
+def awq_weights(config: Settings, shards: Shards) -> Iterator[Weight]:
+    config.choice("version checkpoint_format format", ("gemm",), "gemm")
+    if config.get("backend", str, "").lower() == "llm-awq":
+        raise config.error("backend", "autoawq, since the layout of llm-awq is unsupported")
+    for prefix in shards.ending("qweight"):
+        yield _awq(_for_layer(config, prefix), shards, prefix)
+
+
+def _for_layer(config: Settings, prefix: str) -> Settings:
+    """With the first of GPTQModel's `dynamic` overrides that matches the layer."""
+    dynamic = config.part("dynamic")
+    for key in dynamic.values:
+        if dynamic.matches(key.removeprefix("+:").removeprefix("-:"), prefix.removesuffix(".")):
+            return Settings(config.where, config.values | dynamic.part(key).values)
+    return config
+
+
+def _gptq(config: Settings, shards: Shards, prefix: str, less_one: bool, borrows: bool) -> Weight:
+    bits, group = config.choice(_BITS, (2, 3, 4, 8)), config.size(_GROUP)
+    words, outputs = shards.matrix(name := f"{prefix}qweight")
+    inputs, order = words * 32 // bits, f"{prefix}g_idx"
+    if order in shards:
+        shards.expect(order, ("int32", "int64"))
+        inputs = shards.describe(order).size
+    elif config.get("desc_act", bool, False) and group and not config.values.get("static_groups"):
+        shards.describe(order)  # Raises: without it, columns would get the wrong scales.
+    shards.expect(name, ("int32",), (-(-inputs * bits // 32), outputs))
+
+    def unpack_zeros(packed: np.ndarray) -> np.ndarray:
+        if not less_one:
+            return fields(packed, bits, outputs)
+        # The first format stores each zero point less one. GPTQModel subtracts from whole words,
+        # so that a 0 borrows from its neighbour. Elsewhere a 0 wraps round by itself.
+        if borrows and bits != 3:
+            ones = np.uint32((2**32 - 1) // (2**bits - 1))
+            return fields(packed.view(np.uint32) + ones, bits, outputs)
+        return fields(packed, bits, outputs) + 1 & 2**bits - 1
+
+    def unpack_rows(packed: np.ndarray, rows: slice) -> np.ndarray:
+        return fields(packed[:, rows].T, bits, inputs)
+
+    return _weight(shards, prefix, bits, group, (outputs, inputs), unpack_rows, unpack_zeros)
+
+
+def _awq(config: Settings, shards: Shards, prefix: str) -> Weight:
+    bits, group = config.choice(_BITS, (4,), 4), config.size(_GROUP, 128)
+    inputs, words = shards.matrix(name := f"{prefix}qweight")
+    shards.expect(name, ("int32",))
+
+    def unpack(packed: np.ndarray) -> np.ndarray:
+        """A word holds the even columns of its eight, and then the odd ones."""
+        halves = fields(packed, bits, 8 * packed.shape[1]).reshape(len(packed), -1, 2, 4)
+        return halves.swapaxes(2, 3).reshape(len(packed), -1)
+
+    def unpack_rows(packed: np.ndarray, rows: slice) -> np.ndarray:
+        return unpack(packed[:, rows.start // 8 : rows.stop // 8]).T
+
+    return _weight(shards, prefix, bits, group, (8 * words, inputs), unpack_rows, unpack)
+
+
+def _weight(
+    shards: Shards,
+    prefix: str,
+    bits: int,
+    group: int | None,
+    shape: tuple[int, int],
+    unpack_rows: Callable[[np.ndarray, slice], np.ndarray],
+    unpack_zeros: Callable[[np.ndarray], np.ndarray],
+) -> Weight:
+    outputs, inputs = shape
+    groups = -(-inputs // (group or inputs))
+    shards.expect(f"{prefix}scales", FLOATS, (groups, outputs))
+    shards.expect(f"{prefix}qzeros", ("int32",), (groups, -(-outputs * bits // 32)))
+    permutation = activation_order(shards, f"{prefix}g_idx", inputs, group)
+
+    def build(builder: Builder) -> QTensor:
+        packed, scale = shards.read(f"{prefix}qweight"), shards.read(f"{prefix}scales").T
+        return builder.quantized(
+            Scheme(f"uint{bits}", (1, group)),
+            shape,
+            scale.dtype,
+            lambda rows: [unpack_rows(packed, rows)],
+            scale,
+            unpack_zeros(shards.read(f"{prefix}qzeros")).T,
+            permutation=permutation,
+        )
+
+    return Weight(f"{prefix}weight", f"{prefix}qweight", build)
+
+
+def activation_order(
+    shards: Shards, name: str, inputs: int, group: int | None
+) -> np.ndarray | None:
+    """The order of columns that brings each group together, unless they are in it already."""
+    if name not in shards:
+        return None
+    shards.expect(name, ("int32", "int64"), (inputs,))
+    groups, ordered = shards.read(name), np.arange(inputs) // (group or inputs)
+    if np.array_equal(groups, ordered):
+        return None
+    permutation = np.argsort(groups, kind="stable").astype(np.int32)
+    if not np.array_equal(groups[permutation], ordered):
+        raise shards.error(name, f"does not put the columns into groups of {group or inputs}")
+    return permutation

@@ -1,0 +1,70 @@
+"""Finding a checkpoint's files, in a folder or on the Hugging Face Hub."""
+
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from tqdm.auto import tqdm
+
+from jaxquant._files.tensor_file import PathName, as_path
+from jaxquant.interop import _extras
+
+
+class _PassingBar(tqdm):
+    """A progress bar that leaves no line behind, since most fetches find their files cached."""
+
+    def __init__(self, *args: Any, **options: Any) -> None:
+        options.pop("name", None)  # Some hub versions pass this option of their own bar.
+        super().__init__(*args, **options | {"leave": False, "disable": None})
+
+
+def checkpoint_folder(
+    source: PathName, files: Sequence[str], *, revision: str | None = None
+) -> Path:
+    """The folder that holds those of `files` that a checkpoint has, such as its tokenizer.
+
+    `source` is a folder, or a name on the Hugging Face Hub, where `revision` is a branch, a tag or
+    a commit. Only `files`, which may be globs, are downloaded.
+
+    >>> jq.interop.checkpoint_folder(".", ["config.json"]).is_dir()
+    True
+    """
+    if source == "":  # Path would read it as the current folder.
+        raise FileNotFoundError("There is no folder or hub name: the name given is empty.")
+    path = as_path(source)
+    if path.is_dir():
+        if revision is not None:
+            raise ValueError(f"{path} is a folder, and revision= is for hub names. Leave it out.")
+        return path
+    if path.exists():
+        other = ", or use jq.interop.load_gguf" if path.suffix.lower() == ".gguf" else ""
+        raise NotADirectoryError(
+            f"{path} is a file. Give the folder that holds config.json{other}."
+        )
+    if not isinstance(source, str) or not re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", source, re.ASCII):
+        raise FileNotFoundError(
+            f"There is no folder '{source}', and a hub name looks like 'owner/model'. "
+            "Check the spelling."
+        )
+    hub = _extras.require("huggingface_hub", f"'{source}' is no folder, and downloading it")
+    try:
+        folder = hub.snapshot_download(
+            source, revision=revision, allow_patterns=list(files), tqdm_class=_PassingBar
+        )
+    except hub.errors.GatedRepoError as error:
+        raise PermissionError(
+            f"{source} is gated. Ask for access at https://huggingface.co/{source}, "
+            "then run `hf auth login`."
+        ) from error
+    except (hub.errors.RepositoryNotFoundError, hub.errors.HFValidationError) as error:
+        raise FileNotFoundError(
+            f"'{source}' is neither a folder nor a model on the Hugging Face Hub. Check the "
+            "spelling, or run `hf auth login` if the model is private."
+        ) from error
+    except (OSError, hub.errors.HTTPError) as error:
+        raise OSError(
+            f"'{source}' is not a folder, and downloading it failed. Check the spelling and the "
+            f"connection, or give a folder. The cause: {error}"
+        ) from error
+    return Path(folder)

@@ -1,0 +1,128 @@
+"""Checkpoints in Hugging Face's layout: config.json beside safetensors files."""
+
+import contextlib
+import functools
+import re
+from pathlib import Path
+from typing import Any
+
+from jaxquant import _usage
+from jaxquant._files.tensor_file import PathName
+from jaxquant.interop import _bitsandbytes, _compressed_tensors, _gptq
+from jaxquant.interop._building import Builder, Tensor, progress
+from jaxquant.interop._hub import checkpoint_folder
+from jaxquant.interop._settings import Settings
+from jaxquant.interop._shards import Shards, Weight
+
+_METHODS = {
+    "gptq": _gptq.gptq_weights,
+    "awq": _gptq.awq_weights,
+    "compressed-tensors": _compressed_tensors.weights,
+    "bitsandbytes": _bitsandbytes.weights,
+}
+# Early GPTQ and AWQ checkpoints have their settings in files of their own.
+_SIDE_FILES = {"quantize_config.json": "gptq", "quant_config.json": "awq"}
+_PART = re.compile(
+    r"(.*\.)?(qweight|qzeros|g_idx|SCB|absmax|nested_absmax|quant_map|quant_state\..*"
+    r"|weight_(packed|scale.*|global_scale|zero_point|g_idx))"
+)
+
+
+def load_huggingface(
+    path: PathName, *, dtype: Any = None, widen: bool = False, revision: str | None = None
+) -> dict[str, Tensor]:
+    """The tensors of a GPTQ, AWQ, compressed-tensors, bitsandbytes or float checkpoint.
+
+    Names and shapes are the float checkpoint's: a quantized layer gives one QTensor,
+    `<layer>.weight`, of shape (out, in), with the file's own codes. All else comes as arrays.
+
+    Args:
+        path: a folder, or a name on the Hugging Face Hub.
+        dtype: what QTensors dequantize to, and float arrays are cast to. By default QTensors give
+            the dtype that their tool does, and arrays stay as they are.
+        widen: as for `load_gguf`.
+        revision: a branch, tag or commit on the hub.
+
+    >>> weights = jq.interop.load_huggingface("path/to/checkpoint")  # doctest: +SKIP
+    >>> y = x @ weights["model.layers.0.mlp.up_proj.weight"].T  # doctest: +SKIP
+    """
+    builder = Builder(dtype, widen)
+    fetch = functools.partial(checkpoint_folder, path, revision=revision)
+    # An unsupported method is refused before its weights are downloaded.
+    method, config = _quantization(fetch(["config.json", *_SIDE_FILES]))
+    with contextlib.ExitStack() as stack:
+        shards = Shards(fetch, stack)
+        found = _METHODS[method](config, shards) if method else ()
+        weights = {weight.codes: weight for weight in found}
+        names = [name for name in shards.files if name in weights or name not in shards.claimed]
+        _check_the_rest(shards, weights, method, config)
+
+        def nbytes(name: str) -> int:
+            return (like := shards.describe(name)).size * like.dtype.itemsize
+
+        tensors = {}
+        # The largest first, so that the file's copy of it does not come on top of all the others.
+        for name in progress(sorted(names, key=nbytes, reverse=True)):
+            if name in weights:
+                with _usage.named(shards.place(name)):
+                    tensors[name] = weights[name].build(builder)
+            else:
+                # A cast would round the static scales of activations and of a KV cache.
+                tensors[name] = builder.array(shards.read(name), cast=not name.endswith("_scale"))
+    return {weights[name].name if name in weights else name: tensors[name] for name in names}
+
+
+def _quantization(folder: Path) -> tuple[str | None, Settings]:
+    """The method, which is None for a float checkpoint, and its settings."""
+    if not (folder / "config.json").is_file():
+        other = " For a GGUF file, use jq.interop.load_gguf." if any(folder.glob("*.gguf")) else ""
+        raise FileNotFoundError(
+            f"{folder} has no config.json. Give the folder that holds it and the weights.{other}"
+        )
+    model = Settings.read(folder / "config.json")
+    if model.values.get("quantization"):
+        raise ValueError(
+            f"{model.where} is MLX's, which is unsupported. Choose another checkpoint."
+        )
+    places = [model.part("quantization_config"), model.part("compression_config")]
+    places.append(model.part("text_config").part("quantization_config"))
+    config = next((place for place in places if place.values), None)
+    implied = None
+    for file, method in _SIDE_FILES.items():
+        if (folder / file).is_file():
+            side = Settings.read(folder / file)
+            if config is None:
+                config, implied = side, method
+            else:  # Only this one may say how zero points are stored.
+                config = Settings(config.where, side.values | config.values)
+    if config is None:
+        return None, model
+    if config.values.get("load_in_4bit") or config.values.get("load_in_8bit"):
+        implied = "bitsandbytes"
+    default = () if implied is None else (implied,)
+    return config.choice("quant_method method", _METHODS, *default), config
+
+
+def _check_the_rest(
+    shards: Shards, weights: dict[str, Weight], method: str | None, config: Settings
+) -> None:
+    """Raise if codes or scales that no weight has claimed would come back as plain arrays."""
+    quantized = {weight.name for weight in weights.values()}
+    for name in shards.files:
+        if name in shards.claimed:
+            continue
+        if name in quantized:
+            raise shards.error(name, "is stored both as it is and as packed codes")
+        is_codes = name.endswith("weight") and shards.describe(name).dtype.itemsize == 1
+        if _PART.fullmatch(name) or is_codes:
+            raise shards.error(
+                name,
+                f"is quantized, and not as part of a whole {method} weight"
+                if method
+                else f"is quantized, and {config.where} has no quantization_config",
+            )
+    if method and not weights and not config.values.get("kv_cache_scheme"):
+        raise ValueError(
+            f"{config.where} says {method}, and no tensor beside it is stored that way. If the "
+            "weights are floats, remove the quantization_config."
+        )
