@@ -1,6 +1,5 @@
 """Putting a loaded value on the devices where its stand-in lies."""
 
-import math
 from typing import Any
 
 import jax
@@ -8,43 +7,43 @@ import numpy as np
 from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
 
 from jaxquant._qtensor import QTensor
+from jaxquant._trees import PreparedWeight, ServedWeight
 
 
 def place(value: Any, like: Any) -> Any:
-    """`value`, an array or a QTensor, sharded as `like`, which may be real, abstract or None."""
-    return jax.tree.map(_put, value, shardings(value, like))
+    """`value`, an array or a weight, sharded as `like`, which may be real, abstract or None."""
+    leaves, structure = jax.tree.flatten(value)
+    return structure.unflatten(map(put, leaves, shardings(value, like)))
 
 
-def shardings(value: Any, like: Any) -> Any:
-    """A sharding, or None for the default device, in place of each array of `value`."""
-    if not isinstance(value, QTensor):
-        return _sharding_of(like)
-    if isinstance(like, QTensor):
-        if jax.tree.structure(like) == jax.tree.structure(value):
-            return jax.tree.map(_sharding_of, like)
-        sharding = _sharding_of(like.packed)
-        if isinstance(sharding, NamedSharding):
-            names = dict(zip(like._layout.order(like.ndim), sharding.spec, strict=False))
-            sharding = sharding.update(spec=PartitionSpec(*map(names.get, range(like.ndim))))
-    else:
-        sharding = _sharding_of(like)
+def shardings(value: Any, like: Any) -> list[Any]:
+    """For each array of `value` a sharding, or None for the default device."""
+    if jax.tree.structure(like) == jax.tree.structure(value):
+        return [_sharding_of(leaf) for leaf in jax.tree.leaves(like)]
+    sharding, leaves, main = _logical_sharding(_main(like)), jax.tree.leaves(value), _main(value)
     if not isinstance(sharding, NamedSharding):
-        return jax.tree.map(lambda _: sharding, value)
-
-    def of_leaf(leaf: Any, spec: PartitionSpec) -> NamedSharding:
-        """Axes that the devices do not divide, such as three groups over two, stay whole."""
-        names = [
-            name if size % _devices(sharding, name) == 0 else None
-            for name, size in zip(spec, leaf.shape, strict=False)
-        ]
-        return sharding.update(spec=PartitionSpec(*names))
-
-    return jax.tree.map(of_leaf, value, value.partition_specs(sharding.spec))
+        return [sharding] * len(leaves)
+    specs = [sharding.spec]
+    if isinstance(main, QTensor):
+        specs = jax.tree.leaves(main.partition_specs(sharding.spec, sharding.mesh))
+    specs += [PartitionSpec()] * (len(leaves) - len(specs))  # Ranges and learned scales.
+    return [sharding.update(spec=spec) for spec in specs]
 
 
-def _devices(sharding: NamedSharding, name: Any) -> int:
-    names = name if isinstance(name, tuple) else () if name is None else (name,)
-    return math.prod(sharding.mesh.shape[axis] for axis in names)
+def _main(value: Any) -> Any:
+    if isinstance(value, PreparedWeight):
+        return value.array
+    return value.codes if isinstance(value, ServedWeight) else value
+
+
+def _logical_sharding(like: Any) -> Any:
+    if not isinstance(like, QTensor):
+        return _sharding_of(like)
+    sharding = _sharding_of(like.packed)
+    if not isinstance(sharding, NamedSharding):
+        return sharding
+    names = dict(zip(like._layout.order(like.ndim), sharding.spec, strict=False))
+    return sharding.update(spec=PartitionSpec(*map(names.get, range(like.ndim))))
 
 
 def _sharding_of(like: Any) -> Any:
@@ -64,7 +63,7 @@ def _sharding_of(like: Any) -> Any:
     return sharding.update(mesh=mesh)
 
 
-def _put(array: Any, sharding: Any) -> Any:
+def put(array: Any, sharding: Any) -> Any:
     if sharding is None:
         fits = jax.dtypes.canonicalize_dtype(array.dtype, True) == array.dtype
         if isinstance(array, jax.Array) or not fits:  # JAX would cut 64 bits down to 32.

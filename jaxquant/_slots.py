@@ -9,7 +9,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxquant._qtensor import QTensor
+from jaxquant._trees import is_weight
 
 type Path = tuple[Any, ...]
 
@@ -127,7 +127,7 @@ class Slots:
             return [((), tree)], lambda: tree
         if _is_box(tree):
             return self._open_box(tree, variable)
-        if not (isinstance(tree, QTensor) or is_empty(tree) or jax.tree_util.all_leaves([tree])):
+        if not (is_weight(tree) or is_empty(tree) or jax.tree_util.all_leaves([tree])):
             keys, children, assemble = _children(tree)
             opened = [self._open(child, variable, static) for child in children]
             contents = [
@@ -137,7 +137,7 @@ class Slots:
             ]
             return contents, lambda: assemble([build() for _, build in opened])
         is_ref = isinstance(tree, jax.Ref)
-        holds_numbers = is_ref or isinstance(tree, QTensor) or is_array(tree)
+        holds_numbers = is_ref or is_weight(tree) or is_array(tree)
         if static and (not holds_numbers or isinstance(tree, np.generic)):
             return [], lambda: tree
         slot = Slot(tree[...] if is_ref else tree, variable)
@@ -153,7 +153,7 @@ class Slots:
         def boxed() -> Any:
             value = build()
             # A box describes the axes of an array, so codes take its place, as in convert_params.
-            replaces = isinstance(value, QTensor) and not isinstance(inside, QTensor)
+            replaces = is_weight(value) and not is_weight(inside)
             return value if replaces else box.replace_boxed(value)
 
         return contents, boxed

@@ -31,7 +31,7 @@ DTYPES = {
     "F8_E5M2": "float8_e5m2",
     "F8_E8M0": "float8_e8m0fnu",
 }
-_ALIGNMENT = 64  # On a CPU, JAX takes over an array at such an address without a copy.
+_ALIGNMENT = 64
 _LONGEST_HEADER = 10**8  # The library's limit.
 _AGAIN = "Copy or download it again."
 
@@ -40,6 +40,13 @@ def as_path(path: PathName) -> Path:
     if not isinstance(path, str | bytes | os.PathLike):
         raise TypeError(f"The path must be a str or a Path, got {type(path).__name__}.")
     return Path(os.path.expanduser(os.fsdecode(path)))
+
+
+def aligned_empty(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
+    """An array to fill, which JAX takes over without a copy on a CPU."""
+    size = math.prod(shape) * np.dtype(dtype).itemsize
+    buffer = np.empty(size + _ALIGNMENT, np.uint8)
+    return buffer[-buffer.ctypes.data % _ALIGNMENT :][:size].view(dtype).reshape(shape)
 
 
 class TensorFile:
@@ -88,16 +95,14 @@ class TensorFile:
     def read(self, name: str) -> np.ndarray:
         """A tensor as a new, writable array. Nothing else stays in memory."""
         like = self.describe(name)
-        size = like.size * like.dtype.itemsize
-        buffer = np.empty(size + _ALIGNMENT, np.uint8)
-        data = buffer[-buffer.ctypes.data % _ALIGNMENT :][:size]
+        array = aligned_empty(like.shape, like.dtype)
+        rest = array.reshape(-1).view(np.uint8)
         self._stream.seek(self._start + self._header[name]["data_offsets"][0])
-        done = 0
-        while done < size:
-            if not (count := self._stream.readinto(data[done:].data)):
+        while rest.size:
+            if not (count := self._stream.readinto(rest.data)):
                 raise ValueError(f"{self.path} was cut short while tensor {name!r} was read.")
-            done += count
-        return data.view(like.dtype).reshape(like.shape)
+            rest = rest[count:]
+        return array
 
     def _checked_header(self) -> tuple[dict[str, Any], int]:
         status = os.fstat(self._stream.fileno())

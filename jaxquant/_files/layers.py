@@ -1,0 +1,132 @@
+"""What NNX layers know besides their variables: recipes, and the state of running ranges.
+
+Importing this loads Flax.
+"""
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+
+from jaxquant import _ranges, _slots, _usage
+from jaxquant._files import fields, matching
+from jaxquant._files.fields import Record
+from jaxquant._recipe import Recipe
+from jaxquant._slots import Path, Slots
+from jaxquant.nnx import _hooks, _layers, _restoring
+from jaxquant.nnx._running import FakeQuantize, RunningRange
+from jaxquant.nnx._selection import Weight
+
+copy_of, freeze = _restoring.copy_of, _restoring.freeze
+
+
+def write(slots: Slots) -> list[Record]:
+    records = []
+    for module, paths in slots.modules:
+        if isinstance(module, FakeQuantize):
+            own = {"kind": "fake_quantize", "scheme": fields.write_settings(module.scheme)}
+            running: Any = module
+        elif _layers.role_of(module) and _layers.is_hooked(module):
+            product, _, running = _hooks.contents(_layers.hook_of(module))
+            kind = "quantized" if product.frozen else "prepared"
+            own = {"kind": kind, "recipe": fields.write_settings(product.plan.recipe)}
+        else:
+            continue
+        state = running and {
+            "shape": list(running.low.shape),
+            "final": running.seen is None,
+            "use_running_average": running.use_running_average,
+        }
+        records.append({"paths": fields.write_key(tuple(paths)), **own, "range": state})
+    return records
+
+
+def apply(slots: Slots, by_path: dict[Path, Record]) -> list[Weight]:
+    """Give the layers their recorded hooks, and return the weights that are to hold codes."""
+    weights: dict[int, Weight] = {}
+    own: dict[int, Any] = {}
+    for module, paths in slots.modules:
+        found = own[id(module)] = next((by_path[p] for p in paths if p in by_path), None)
+        role = _layers.role_of(module)
+        if role and isinstance(variable := getattr(module, role.attribute), nnx.Variable):
+            weight = weights.setdefault(id(variable), Weight(variable, []))
+            weight.paths += [_slots.name_of((*path, role.attribute)) for path in paths]
+            weight.layers.append((module, role))
+        elif found:
+            with _usage.named(_slots.name_of(paths[0]) or "the model"):
+                _restore_fake_quantize(module, found)
+    frozen = []
+    for weight in weights.values():
+        weight.paths.sort()
+        with _usage.named(weight.name):
+            if _restore_hooks(weight, own):
+                frozen.append(weight)
+    return frozen
+
+
+def plain_weights(slots: Slots) -> set[int]:
+    """The ids of the variables that Flax's layers would use as float arrays."""
+    roles = [(module, _layers.role_of(module)) for module, _ in slots.modules]
+    return {
+        id(getattr(module, role.attribute))
+        for module, role in roles
+        if role and not _layers.is_hooked(module)
+    }
+
+
+def _restore_fake_quantize(module: Any, record: Record) -> None:
+    if record["kind"] != "fake_quantize" or not isinstance(module, FakeQuantize):
+        raise ValueError(
+            f"it was saved as a {record['kind']} layer, and like has a {type(module).__name__}."
+        )
+    if record["settings"] != module.scheme:
+        raise matching.mismatch(record["settings"], module.scheme)
+    if module.low.shape == ():  # Without num_features, the first call gave the range its shape.
+        like = jax.ShapeDtypeStruct(record["range"]["shape"], jnp.float32)
+        module.low.set_raw_value(like)
+        module.high.set_raw_value(like)
+    _set_final(module, record["range"]["final"])
+
+
+def _set_final(running: RunningRange, final: bool) -> None:
+    if final:
+        running.seen = None
+
+
+def _restore_hooks(weight: Weight, records: dict[int, Any]) -> bool:
+    """Whether the weight is frozen."""
+    own = [records[id(layer)] for layer, _ in weight.layers]
+    if not any(own):
+        return False
+    if len({record and (record["kind"], record["settings"]) for record in own}) > 1:
+        raise ValueError("like shares it among layers that were not quantized alike. Untie it.")
+    recipe, frozen = own[0]["settings"], own[0]["kind"] == "quantized"
+    if not isinstance(recipe, Recipe):
+        raise ValueError("it was saved as a FakeQuantize, and like has another layer there.")
+    plan = _restoring.plan_of(weight, recipe)
+
+    def inputs_of(layer: Any) -> RunningRange | None:
+        if not recipe.static:
+            return None
+        state = records[id(layer)]["range"]
+        initial = _ranges.empty((), plan.stack_of(weight.variable))
+        return RunningRange(initial, use_running_average=state["use_running_average"])
+
+    hooks = [_layers.hook_of(layer) for layer, _ in weight.layers if _layers.is_hooked(layer)]
+    products = [_hooks.contents(hook)[0] for hook in hooks]
+    for product in products:
+        if product.frozen and not frozen:
+            raise ValueError(
+                "it was saved prepared, and is quantized in like. Pass the float model."
+            )
+        matching.check_recipes(plan, dataclasses.replace(plan, recipe=product.plan.recipe), frozen)
+    if len(products) < len(own) or products[0].frozen != frozen:
+        _restoring.hook(weight, recipe, inputs_of, frozen)
+    for (layer, _), record in zip(weight.layers, own, strict=True):
+        if running := _hooks.contents(_layers.hook_of(layer))[2]:
+            _set_final(running, record["range"]["final"])
+        if frozen and _layers.mask_of(layer) is not None:
+            layer.mask = None  # It is in the codes.
+    return frozen

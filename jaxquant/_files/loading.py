@@ -1,0 +1,48 @@
+"""`load`."""
+
+import os
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from jaxquant import _usage
+from jaxquant._files import manifest, nibbles
+from jaxquant._files.arrays import Reader, Stored
+from jaxquant._files.tensor_file import TensorFile
+
+
+def load(path: str | os.PathLike[str], like: Any = None) -> Any:
+    """What `save` wrote, bit for bit. It needs no recipe, no data and no float weights.
+
+    Args:
+        path: the file.
+        like: a pytree or NNX model that is built as the saved one was, real or abstract, float or
+            quantized. The result is a copy that holds the file's values, sharded as it is. Any
+            mismatch raises before a tensor is read. Without it, the result is a nested dict.
+
+    >>> import tempfile
+    >>> make = lambda: nnx.Linear(256, 64, rngs=nnx.Rngs(0))
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     jq.save(f"{folder}/model.safetensors", jq.nnx.quantize_model(make(), "w4a16"))
+    ...     model = jq.load(f"{folder}/model.safetensors", like=nnx.eval_shape(make))
+    >>> model.kernel.nbytes, model(jnp.ones((1, 256))).shape
+    (8576, (1, 64))
+    """
+    with TensorFile(path) as file:
+        if manifest.KEY not in file.metadata:
+            raise ValueError(
+                f"{file.path} is a safetensors file that jq.save did not write. For a Hugging Face "
+                "checkpoint, pass its folder to jq.interop.load_huggingface."
+            )
+
+        def fetch(requests: list[tuple[Stored, Any]]) -> Iterator[np.ndarray]:
+            for stored, _ in requests:
+                array = file.read(stored.tensor).view(stored.dtype).reshape(stored.shape)
+                if stored.interleave:
+                    nibbles.interleave(array)
+                yield array
+
+        with _usage.named(str(file.path)):
+            reader = Reader(file.names, file.describe, portable=True)
+            return manifest.restore(manifest.read(file.metadata[manifest.KEY], reader), like, fetch)

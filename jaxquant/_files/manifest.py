@@ -1,0 +1,220 @@
+"""A whole tree as named tensors and a manifest in JSON, and back. docs/files.md has the format."""
+
+import contextlib
+import dataclasses
+import functools
+import json
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxquant import _placing, _slots, _usage
+from jaxquant._files import fields, matching, values
+from jaxquant._files.arrays import Reader, Stored, Writer
+from jaxquant._files.fields import NULL
+from jaxquant._files.matching import Entry
+from jaxquant._qtensor import QTensor
+from jaxquant._recipe import Recipe
+from jaxquant._scheme import Scheme
+from jaxquant._slots import Path, Slot, Slots
+from jaxquant._trees import is_weight
+
+KEY = "jaxquant"
+VERSION = 1
+
+# Gives each array, on the devices of its sharding or else as a NumPy array.
+type Fetch = Callable[[list[tuple[Stored, Any]]], Iterator[Any]]
+
+
+def write(tree: Any, portable: bool) -> tuple[str, dict[str, Any]]:
+    slots, writer = Slots(tree), Writer(portable)
+    records: dict[int, fields.Record] = {}
+    for slot in slots.slots:
+        if values.is_code(slot.value):
+            continue
+        with _usage.named(slot.name):
+            shared = is_weight(slot.value) or _slots.is_array(slot.value)
+            key = id(slot.value if shared else slot)
+            if key not in records:
+                name = _slots.name_of(slot.paths[0]) or "value"
+                records[key] = {"paths": [], **values.write(slot.value, name, writer)}
+            records[key]["paths"] += fields.write_key(tuple(slot.paths))
+    if not records and values.is_code(tree):
+        raise TypeError(f"Cannot save {tree!r}, which holds no values. Pass a pytree or a model.")
+    manifest = {"version": VERSION, "values": list(records.values()), "layers": []}
+    if slots.modules:
+        from jaxquant._files import layers
+
+        manifest["layers"] = layers.write(slots)
+    text = json.dumps(manifest, separators=(",", ":"), allow_nan=False)
+    # What could not be loaded must not replace an earlier file.
+    _read(json.loads(text), Reader(list(writer.tensors), writer.tensors.__getitem__, portable))
+    return text, writer.tensors
+
+
+@dataclasses.dataclass(frozen=True)
+class Manifest:
+    entries: list[Entry]
+    layers: dict[Path, fields.Record]
+
+
+def read(text: str, reader: Reader) -> Manifest:
+    """The manifest, checked against the tensors. None of those is read."""
+    with _damage():
+        manifest = json.loads(text)
+        version = manifest.get("version") if type(manifest) is dict else None
+        if type(version) is not int or version < 1:
+            raise ValueError("there is no format version.")
+        if version <= VERSION:
+            return _read(manifest, reader)
+    raise ValueError(
+        f"it has format version {version}, and this jaxquant reads up to version {VERSION}. "
+        "Upgrade jaxquant."
+    )
+
+
+@contextlib.contextmanager
+def _damage() -> Iterator[None]:
+    try:
+        yield
+    except (RecursionError, TypeError, ValueError) as error:
+        raise ValueError(
+            f"{str(error).rstrip('.')}. Its metadata is damaged, or does not belong to its "
+            "tensors: copy the file again, or save it anew."
+        ) from None
+
+
+def _read(manifest: Any, reader: Reader) -> Manifest:
+    fields.checked(manifest, version=int, values=list, layers=list)
+    entries = []
+    for record in manifest["values"]:
+        paths = _paths(record)
+        with _usage.named(Entry(paths, None).name):
+            entries.append(Entry(paths, values.read(record, reader)))
+    if reader.unused:
+        raise ValueError(f"nothing describes the tensors {_slots.some(sorted(reader.unused))}.")
+    _nested(entries)  # Raises if two values claim one place.
+    layers = {}
+    for record in manifest["layers"]:
+        paths = _paths(record)
+        with _usage.named(_slots.name_of(paths[0]) or "the model"):
+            layers |= dict.fromkeys(paths, _read_layer(record))
+    return Manifest(entries, layers)
+
+
+def _paths(record: Any) -> list[Path]:
+    return fields.read_paths(record.pop("paths", None) if type(record) is dict else record)
+
+
+def _read_layer(record: fields.Record) -> fields.Record:
+    """With its recipe or scheme as "settings"."""
+    common: Any = {"kind": str, "range": (dict, NULL)}
+    if record.get("kind") == "fake_quantize":
+        settings: Any = fields.read_settings(
+            Scheme, fields.checked(record, scheme=dict, **common)["scheme"]
+        )
+    elif fields.checked(record, recipe=dict, **common)["kind"] in ("quantized", "prepared"):
+        settings = fields.read_settings(Recipe, record["recipe"])
+    else:
+        raise ValueError(f"its layer is of the unknown kind {record['kind']!r}.")
+    if getattr(settings, "static", True):
+        fields.checked(record["range"], shape=list, final=bool, use_running_average=(bool, NULL))
+        fields.read_shape(record["range"]["shape"])
+    elif record["range"] is not None:
+        raise ValueError(f"{settings} has no running range.")
+    return {**record, "settings": settings}
+
+
+def _nested(entries: list[Entry]) -> Any:
+    root: dict[Any, Any] = {}
+    made = {id(root)}
+    for entry in entries:
+        for path in entry.paths:
+            *above, last = (None, *path)
+            node = root
+            for key in above:
+                if key not in node:
+                    made.add(id(node.setdefault(key, {})))
+                node = node[key]
+                if id(node) not in made:
+                    break
+            if id(node) not in made or last in node:
+                raise ValueError(f"{_slots.name_of(path) or 'the root'} has two values.")
+            node[last] = entry.value
+    return root.get(None, {})
+
+
+def restore(manifest: Manifest, like: Any, fetch: Fetch) -> Any:
+    """The saved values in the structure of `like`, or without one as a nested dict."""
+    if like is None:
+        found = {Slot(None, paths=entry.paths): entry for entry in manifest.entries}
+        _fill(found, fetch)
+        return _nested([Entry(slot.paths, slot.value) for slot in found])
+    with contextlib.ExitStack() as stack:
+        frozen, plain = [], set()
+        if any(map(_slots.is_nnx, jax.tree.leaves(like, _slots.is_nnx))):
+            from jaxquant._files import layers
+
+            like = stack.enter_context(layers.copy_of(like))
+            frozen = layers.apply(Slots(like), manifest.layers)
+        slots = Slots(like)
+        found = matching.match(manifest.entries, slots.slots)
+        if slots.modules:
+            plain = layers.plain_weights(slots)
+        _check_layers(found, {id(weight.variable) for weight in frozen}, plain)
+        _fill(found, fetch)
+        result = slots.rebuild()
+        for weight in frozen:
+            layers.freeze(weight)
+    return result
+
+
+def _check_layers(found: dict[Slot, Entry], frozen: set[int], plain: set[int]) -> None:
+    for slot, entry in found.items():
+        if id(slot.variable) in frozen and not isinstance(entry.value, QTensor):
+            raise ValueError(f"{slot.name}: its layer was saved as quantized, and it has no codes.")
+        if id(slot.variable) in plain and is_weight(entry.value) and not is_weight(slot.value):
+            raise ValueError(
+                f"{slot.name}: it was saved without its layer, so its recipe is not known. Pass a "
+                "quantized model as like, or load without like and call jq.nnx.load_weights."
+            )
+
+
+def _fill(found: dict[Slot, Entry], fetch: Fetch) -> None:
+    """Read each entry into its slot, and onto the devices of what is there now."""
+    requests, firsts, sources = [], {}, {}
+    for slot, entry in found.items():
+        stored = _arrays(entry.value)
+        with _usage.named(slot.name):
+            shardings = _placing.shardings(entry.value, slot.value) if stored else []
+        # A pytree has the same object at each path, as it had. NNX variables each need their own.
+        key = id(entry), id(slot.variable), _on_host(slot.value), *shardings
+        sources[slot] = firsts.setdefault(key, slot)
+        if sources[slot] is slot:
+            requests += zip(stored, shardings, strict=True)
+    arrays, shardings_left = fetch(requests), (sharding for _, sharding in requests)
+
+    def load(like: Any, stored: Stored) -> Any:
+        array, sharding = next(arrays), next(shardings_left)
+        if _on_host(like) and not is_weight(entry.value):
+            return np.asarray(array)
+        return stored.finish(_placing.put(array, sharding))
+
+    for slot, entry in found.items():
+        if sources[slot] is not slot:
+            slot.value = sources[slot].value
+        elif not _arrays(entry.value):
+            slot.value = entry.value
+        else:
+            with _usage.named(slot.name):
+                slot.value = jax.tree.map(functools.partial(load, slot.value), entry.value)
+
+
+def _arrays(value: Any) -> list[Stored]:
+    return [leaf for leaf in jax.tree.leaves(value) if isinstance(leaf, Stored)]
+
+
+def _on_host(like: Any) -> bool:
+    return isinstance(like, np.ndarray | np.generic)

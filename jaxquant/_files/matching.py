@@ -1,0 +1,140 @@
+"""Checking what was saved against `like`, before any of it is read."""
+
+import dataclasses
+import numbers
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+
+from jaxquant import _blocks, _slots, _usage
+from jaxquant._blocks import Shape
+from jaxquant._files import values
+from jaxquant._files.arrays import Stored
+from jaxquant._qtensor import QTensor
+from jaxquant._recipe import for_serving
+from jaxquant._scheme import Scheme
+from jaxquant._slots import Path, Slot
+from jaxquant._trees import PreparedWeight, ServedWeight, is_weight
+from jaxquant._weights import Plan
+
+
+class Entry(NamedTuple):
+    """A saved value, with a `Stored` in place of each array."""
+
+    paths: list[Path]
+    value: Any
+
+    @property
+    def name(self) -> str:
+        return _slots.name_of(self.paths[0]) or "the root"
+
+
+def match(entries: list[Entry], slots: list[Slot]) -> dict[Slot, Entry]:
+    """The entry for each slot. None and empty containers count as absent on either side."""
+    saved = {p: e for e in entries if not _slots.is_empty(e.value) for p in e.paths}
+    found, missing, used = {}, [], set()
+    for slot in slots:
+        if _slots.is_empty(slot.value) or values.is_code(slot.value):
+            continue
+        own = [saved[path] for path in slot.paths if path in saved]
+        if not own:
+            missing.append(slot.name)
+            continue
+        if other := next((entry for entry in own if entry is not own[0]), None):
+            raise ValueError(
+                f"{own[0].name} and {other.name} were saved apart, and like ties them. Pass a "
+                "model without that tie."
+            )
+        found[slot] = own[0]
+        # Flax's own states have one path to a shared variable.
+        used.update(slot.paths if slot.variable is None else own[0].paths)
+    extra = [_slots.name_of(path) or "the root" for path in saved if path not in used]
+    problems = [f"it lacks {_slots.some(missing)}, which like has"] * bool(missing)
+    problems += [f"it has {_slots.some(extra)}, which like lacks"] * bool(extra)
+    if problems:
+        raise ValueError(
+            f"{'; and '.join(problems)}. Pass a like that is built as the saved one was, or load "
+            "without like."
+        )
+    for slot, entry in found.items():
+        with _usage.named(slot.name):
+            _check(entry.value, slot.value)
+    return found
+
+
+def mismatch(saved: Any, like: Any) -> ValueError:
+    return ValueError(f"it was saved as {saved}, and like has {like}. Change like to match.")
+
+
+def _check(saved: Any, like: Any) -> None:
+    if isinstance(saved, Stored):
+        saved = values.abstract(saved)
+    has_shape = [is_weight(value) or _slots.is_array(value) for value in (saved, like)]
+    if not all(has_shape):
+        # A step count may start as a Python number, and come out of jit as an array.
+        numeric = [
+            value.shape == () and not is_weight(value)
+            if shaped
+            else isinstance(value, numbers.Number)
+            for value, shaped in zip((saved, like), has_shape, strict=True)
+        ]
+        if not all(numeric) and type(saved) is not type(like):
+            raise mismatch(_described(saved), _described(like))
+    elif saved.shape != like.shape:
+        raise mismatch(f"shape {saved.shape}", f"shape {like.shape}")
+    elif is_weight(saved) and not is_weight(like):
+        if not jnp.issubdtype(like.dtype, jnp.floating):
+            raise mismatch(_described(saved), _described(like))
+    elif saved.dtype != like.dtype:
+        raise mismatch(saved.dtype, like.dtype)
+    elif isinstance(saved, PreparedWeight) and isinstance(like, PreparedWeight):
+        check_recipes(saved.plan, like.plan, frozen=False)
+    elif is_weight(like) and (
+        not is_weight(saved) or isinstance(saved, PreparedWeight) or _served(saved) != _served(like)
+    ):
+        raise ValueError(
+            f"it was saved as {_described(saved)}, and like has {_described(like)}. Pass float "
+            "weights as like, which take any scheme."
+        )
+
+
+def check_recipes(saved: Plan, like: Plan, frozen: bool) -> None:
+    """Once there are codes, it no longer matters how they were chosen."""
+    if (_effect(saved) != _effect(like)) if frozen else (saved.recipe != like.recipe):
+        wanted = for_serving(like.recipe) if frozen else like.recipe
+        raise ValueError(
+            f"it was saved with {saved.recipe}, and like has {wanted}. Pass float weights as "
+            "like, which take any recipe."
+        )
+
+
+def _effect(plan: Plan) -> tuple[Any, ...]:
+    return _meaning(plan.scheme, plan.shape), plan.recipe.activations, plan.recipe.static
+
+
+def _meaning(scheme: Scheme, shape: Shape) -> Scheme:
+    """The part of a scheme that says what codes mean."""
+    sizes = zip(_blocks.per_axis(scheme.block, shape), shape, strict=True)
+    block = tuple(max(min(size or length, length), 1) for size, length in sizes)
+    while block[:1] == (1,):
+        block = block[1:]
+    return dataclasses.replace(scheme, block=block, calibration="minmax")
+
+
+def _served(weight: Any) -> tuple[Any, ...]:
+    """What `weight` computes with, or will once it is converted."""
+    if isinstance(weight, PreparedWeight):
+        return *_effect(weight.plan), False
+    q = weight.codes if isinstance(weight, ServedWeight) else weight
+    inputs = (None, False) if q is weight else (weight.recipe.activations, weight.recipe.static)
+    return _meaning(q.scheme, q.shape), *inputs, q._layout.held
+
+
+def _described(value: Any) -> str:
+    if isinstance(value, QTensor):
+        return f"a {'differentiable ' * value._layout.held}QTensor in {value.scheme}"
+    if is_weight(value):
+        return f"a {type(value).__name__} with {value.recipe}"
+    if _slots.is_array(value):
+        return f"an array of {value.dtype} with shape {value.shape}"
+    return f"a {type(value).__name__}"

@@ -1,0 +1,137 @@
+"""A QTensor as stored tensors and their record."""
+
+import dataclasses
+import functools
+import math
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+
+from jaxquant import _blocks, _inputs, _transform
+from jaxquant._blocks import Shape
+from jaxquant._files import arrays, fields
+from jaxquant._files.arrays import Reader, Writer
+from jaxquant._files.fields import NULL, Record
+from jaxquant._layout import Layout
+from jaxquant._parts import Parts
+from jaxquant._qtensor import QTensor
+from jaxquant._scheme import Scheme, format_of
+from jaxquant._transform import InputTransform
+
+
+def write(q: QTensor, name: str, writer: Writer) -> Record:
+    layout, transform = q._layout, q.input_transform
+    tensors = {
+        "codes": writer.add(f"{name}.codes", q.packed, layout.interleaved),
+        "scale": writer.add(f"{name}.scale", q.scale),
+        "offset": writer.add(f"{name}.offset", q.offset),
+        "tensor_scale": writer.add(f"{name}.tensor_scale", q.tensor_scale),
+    }
+    Parts(q.packed, q.scale, q.offset, q.tensor_scale, layout).check()
+    return {
+        "shape": list(q.shape),
+        "dtype": q.dtype.name,
+        "scheme": fields.write_settings(layout.scheme),
+        "last_axes": [axis + q.ndim for axis in layout.minor],
+        "differentiable": layout.held,
+        **tensors,
+        "input_transform": transform
+        and {
+            "axes": list(_transform.axes_of(transform, q.ndim)),
+            "scale": writer.add(f"{name}.input_scale", transform.scale),
+            "permutation": writer.add(f"{name}.input_permutation", transform.permutation),
+            "rotation": transform.rotation,
+        },
+    }
+
+
+def read(record: Any, reader: Reader) -> QTensor:
+    """A QTensor of `Stored` arrays that fit each other."""
+    optional = dict.fromkeys(("offset", "tensor_scale", "input_transform"), (dict, NULL))
+    required = {"scheme": dict, "codes": dict, "scale": dict, "differentiable": bool}
+    fields.checked(record, shape=list, dtype=str, last_axes=list, **required, **optional)
+    shape, scheme = (
+        fields.read_shape(record["shape"]),
+        fields.read_settings(Scheme, record["scheme"]),
+    )
+    layout = _layout(scheme, shape, record["last_axes"], record["differentiable"])
+    q: Any = QTensor(
+        reader.take(record["codes"], layout.interleaved),  # type: ignore[arg-type]
+        *(reader.optional(record[name]) for name in ("scale", "offset", "tensor_scale")),
+        _inputs.as_float_dtype(arrays.read_dtype(record["dtype"])),
+        layout,
+        input_transform=_read_transform(record["input_transform"], shape, reader),
+    )
+    _check_arrays(q, shape)
+    return q
+
+
+def _layout(scheme: Scheme, shape: Shape, last_axes: Any, held: bool) -> Layout:
+    last = fields.read_integers(last_axes, 0, len(shape))
+    # A tensor that `vmap` or `scan` took from a stack still has the stack's axes in its block.
+    lost = max(len(scheme.block or ()) - len(shape), 0)
+    layout = Layout.of(scheme, (1,) * lost + shape, [axis + lost for axis in last], held)
+    if layout.minor != tuple(axis - len(shape) for axis in last) or len(set(last)) < len(last):
+        raise ValueError(f"{scheme} cannot have the axes {last} of shape {shape} stored last.")
+    return layout
+
+
+def _check_arrays(q: Any, shape: Shape) -> None:
+    layout, scheme = q._layout, q._layout.scheme
+    stored = [shape[axis] for axis in layout.order(len(shape))]
+    if layout.packed:
+        stored[-1] = -(-stored[-1] * layout.format.bits // 8)
+    codes = np.dtype(np.uint8) if layout.packed else layout.format.code_dtype
+    grid = _blocks.grid(shape, layout.block(len(shape)))
+
+    def require(holds: bool, array: Any, needed: str) -> None:
+        if not holds:
+            raise ValueError(
+                f"{scheme} of shape {shape} needs {needed}, and tensor {array.tensor!r} is "
+                f"{array.dtype} of shape {array.shape}."
+            )
+
+    right_dtype = _is_float(q.packed) if layout.held else q.packed.dtype == codes
+    needed = f"{'float' if layout.held else codes} codes of shape {tuple(stored)}"
+    require(right_dtype and q.packed.shape == tuple(stored), q.packed, needed)
+    require(_is_float(q.scale) and q.scale.shape == grid, q.scale, f"float scales of shape {grid}")
+    if q.offset is not None:
+        fmt = format_of(scheme)
+        require(fmt.kind == "integer", q.offset, "no offsets")
+        fits = q.offset.shape == grid and (_is_float(q.offset) or q.offset.dtype == fmt.code_dtype)
+        require(fits, q.offset, f"{fmt.code_dtype} or float offsets of shape {grid}")
+    elif not scheme.symmetric:
+        raise ValueError(f"{scheme} needs offsets, and there are none.")
+    if (top := q.tensor_scale) is not None:
+        fits = top.ndim == len(grid) and all(
+            n in (1, m) for n, m in zip(top.shape, grid, strict=True)
+        )
+        require(fits and _is_float(top), top, f"a float tensor_scale that broadcasts to {grid}")
+
+
+def _is_float(array: Any) -> bool:
+    return bool(jnp.issubdtype(array.dtype, jnp.floating))
+
+
+def _read_transform(record: Any, shape: Shape, reader: Reader) -> InputTransform | None:
+    if record is None:
+        return None
+    optional = dict.fromkeys(("scale", "permutation"), (dict, NULL))
+    fields.checked(record, axes=list, rotation=(int, NULL), **optional)
+    axes = fields.read_integers(record["axes"], 0, len(shape))
+    scale, permutation = reader.optional(record["scale"]), reader.optional(record["permutation"])
+    if (scale and not _is_float(scale)) or (permutation and permutation.dtype != np.int32):
+        raise ValueError("its input transform needs a float scale and an int32 permutation.")
+    bare = _transform.fitted(InputTransform(axes, rotation=record["rotation"]), shape)
+    length = permutation and math.prod(shape[axis] for axis in axes)
+    transform = dataclasses.replace(bare, scale=scale, permutation=permutation, _length=length)
+    _transform.check(transform, shape)
+    if permutation:
+        permutation.finish = functools.partial(_checked_permutation, axes, length)
+    return transform
+
+
+def _checked_permutation(axes: tuple[int, ...], length: int, permutation: Any) -> Any:
+    _transform._check_permutation(permutation, axes, length)
+    return permutation
