@@ -22,7 +22,10 @@ from jax.typing import DTypeLike
 
 @dataclasses.dataclass(frozen=True)
 class Rope:
-    """Rotary position embedding. `factor` stretches the context, as `rope_type` says."""
+    """Rotary position embedding. `factor` stretches the context, as `rope_type` says.
+
+    `factors` slows each pair of features by its own amount, which is how GGUF stores Llama 3's.
+    """
 
     theta: float = 10_000.0
     rope_type: str = "default"
@@ -30,6 +33,7 @@ class Rope:
     low_freq_factor: float = 1.0
     high_freq_factor: float = 4.0
     original_max_position_embeddings: int = 8192
+    factors: tuple[float, ...] = ()
 
     def __post_init__(self) -> None:
         if self.rope_type not in ("default", "linear", "llama3"):
@@ -53,6 +57,7 @@ class Rope:
         rope = cls(
             theta=_positive(settings, "rope_theta", 10_000.0),
             rope_type=given.get("rope_type") or given.get("type") or "default",
+            factors=tuple(config.get("rope_factors", ())),
         )
         needed = {
             "default": [],
@@ -68,7 +73,7 @@ class Rope:
 
     def frequencies(self, head_dim: int) -> np.ndarray:
         """Radians per position, for each of a head's `head_dim // 2` pairs of features."""
-        plain = self.theta ** (-np.arange(0, head_dim, 2) / head_dim)
+        plain = self.theta ** (-np.arange(0, head_dim, 2) / head_dim) / (self.factors or 1)
         if self.rope_type == "default":
             return plain
         if self.rope_type == "linear":
@@ -105,6 +110,8 @@ class Config:
             )
         if self.head_dim % 2:
             raise ValueError(f"head_dim ({self.head_dim}) must be even: rope turns pairs.")
+        if len(self.rope.factors) not in (0, self.head_dim // 2):
+            raise ValueError(f"rope's {len(self.rope.factors)} factors must be half of head_dim.")
 
     @classmethod
     def from_dict(cls, config: Mapping[str, Any]) -> Self:

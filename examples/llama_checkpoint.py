@@ -1,79 +1,102 @@
-"""Loads a Llama from a Hugging Face checkpoint, without PyTorch or transformers.
+"""Loads a Llama from a Hugging Face checkpoint or a GGUF file, without PyTorch or transformers.
 
 model = load_model("HuggingFaceTB/SmolLM2-135M-Instruct", dtype=jnp.bfloat16)
+model = load_model("SmolLM2-135M-Instruct-Q4_0.gguf")
 """
 
-import contextlib
 import os
+import warnings
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
+import jax
 import jax.numpy as jnp
+import llama_gguf
 import numpy as np
-import safetensors
 from flax import nnx
 from jax.typing import DTypeLike
 from llama import Config, Llama
-from llama_files import CheckpointError, fetch, read_json
-from tqdm import tqdm
+from llama_files import CheckpointError, fetch, read_json, reading
 
-_SINGLE_FILE = "model.safetensors"
-_INDEX = "model.safetensors.index.json"
+import jaxquant as jq
+
+type Source = str | os.PathLike[str]
+
 _EMBEDDING = "model.embed_tokens.weight"
 _HEAD = "lm_head.weight"
+# Rope's frequencies follow from the config. The others belong to activations, which stay float.
+_UNUSED = (
+    "inv_freq",
+    "input_scale",
+    "input_zero_point",
+    "input_global_scale",
+    "k_scale",
+    "v_scale",
+)
 
 
-def load_config(source: str | os.PathLike[str]) -> Config:
-    """The sizes of the Llama that a folder or a hub name holds. Downloads no weights."""
-    config = read_json(fetch(source, ["config.json"]) / "config.json")
-    model_type = config.get("model_type")
+def _settings(source: Source) -> dict[str, Any]:
+    if llama_gguf.is_gguf(source):
+        return llama_gguf.read_config(source)
+    return read_json(fetch(source, ["config.json"]) / "config.json")
+
+
+def load_config(source: Source) -> Config:
+    """The sizes of the Llama in a folder, on the hub or in a GGUF file. Downloads no weights."""
+    return _config(source, _settings(source))
+
+
+def _config(source: Source, settings: Mapping[str, Any]) -> Config:
+    model_type = settings.get("model_type")
     if str(model_type).lower() != "llama":
         raise CheckpointError(
-            f"{source} is not a Llama: its config.json has model_type {model_type!r}. Choose a "
-            "model of type 'llama', such as HuggingFaceTB/SmolLM2-135M-Instruct."
+            f"{source} is not a Llama: its model type is {model_type!r}. Choose a model of type "
+            "'llama', such as HuggingFaceTB/SmolLM2-135M-Instruct."
         )
-    for key in ("quantization_config", "compression_config", "quantization"):
-        if config.get(key):
-            raise CheckpointError(
-                f"{source} is already quantized: its config.json has {key!r}. "
-                "Give the float checkpoint that it was made from."
-            )
     try:
-        return Config.from_dict(config)
+        return Config.from_dict(settings)
     except ValueError as error:
-        raise CheckpointError(f"In the config.json of {source}, {error}") from error
+        raise CheckpointError(f"In the config of {source}, {error}") from error
 
 
-def load_model(
-    source: str | os.PathLike[str], *, dtype: DTypeLike = jnp.float32, scan: bool = False
-) -> Llama:
-    """The Llama that a folder or a hub name holds. `dtype` and `scan` are as for `Llama`."""
-    config = load_config(source)
-    # Abstract, so that no time or memory goes on random weights.
-    model = nnx.eval_shape(lambda: Llama(config, dtype=dtype, scan=scan, rngs=nnx.Rngs(0)))
-    graph, state = nnx.split(model)
-    parameters = dict(nnx.to_flat_state(state))
+def abstract_model(config: Config, dtype: DTypeLike, scan: bool) -> Llama:
+    """The float model's shapes, with no time or memory spent on random weights."""
+    return nnx.eval_shape(lambda: Llama(config, dtype=dtype, scan=scan, rngs=nnx.Rngs(0)))
+
+
+def is_quantized(model: Llama) -> bool:
+    return bool(nnx.state(model, jq.nnx.Quantized))
+
+
+def load_model(source: Source, *, dtype: DTypeLike = jnp.float32, scan: bool = False) -> Llama:
+    """The Llama in a folder, on the hub or in a GGUF file. `dtype` and `scan` are as for `Llama`.
+
+    Weights that are quantized there keep their codes. Activations are always float.
+    """
+    config = _config(source, settings := _settings(source))
+    model = abstract_model(config, dtype, scan)
+    parameters = dict(nnx.to_flat_state(nnx.state(model)))
     names = {path: tensor_names(path, config) for path in parameters}
-
     shapes: dict[str, tuple[int, ...]] = {}
     for path, parameter in parameters.items():
         shape = parameter.shape[1:] if _is_stacked(path) else parameter.shape
         shapes |= dict.fromkeys(names[path], shape[::-1] if path[-1] == "kernel" else shape)
 
-    loaded = {}
-    with contextlib.ExitStack() as stack:
-        tensors = _Tensors(source, stack)
-        if config.tie_word_embeddings:
-            tensors.tie()
-        tensors.check(shapes)
-        for path in tqdm(parameters, desc="loading weights", leave=False, disable=None):
-            arrays = [tensors.read(name) for name in names[path]]
-            if path[-1] == "kernel":  # PyTorch stores (out, in), and Flax (in, out).
-                arrays = [array.T for array in arrays]
-            value = np.stack(arrays) if _is_stacked(path) else arrays[0]
-            loaded[path] = nnx.Param(jnp.asarray(value, dtype))
-    return nnx.merge(graph, nnx.from_flat_state(loaded))
+    tensors = _read_tensors(source, config, dtype)
+    groups = (settings.get("quantization_config") or {}).get("config_groups") or {}
+    if any(group and group.get("input_activations") for group in groups.values()):
+        warnings.warn(f"{source} quantizes activations too. Here they stay float.", stacklevel=2)
+    if config.tie_word_embeddings:
+        _tie(source, tensors)
+    _check(source, tensors, shapes)
+    weights = {}
+    for path in parameters:
+        layers = [tensors.pop(name) for name in names[path]]
+        if path[-1] == "kernel":  # PyTorch stores (out, in), and Flax (in, out).
+            layers = [layer.T for layer in layers]
+        weights[path] = _stack(source, names[path], layers) if _is_stacked(path) else layers[0]
+    with reading():
+        return jq.nnx.load_weights(model, weights)
 
 
 def tensor_names(path: Sequence[Any], config: Config) -> list[str]:
@@ -90,85 +113,60 @@ def _is_stacked(path: Sequence[Any]) -> bool:
     return path[0] == "layers" and not isinstance(path[1], int)
 
 
-def _weight_files(source: str | os.PathLike[str]) -> list[Path]:
-    folder = fetch(source, [_SINGLE_FILE, _INDEX])
-    if (folder / _SINGLE_FILE).is_file():
-        return [folder / _SINGLE_FILE]
-    if not (folder / _INDEX).is_file():
-        raise CheckpointError(
-            f"{source} has neither {_SINGLE_FILE} nor {_INDEX}. If its weights are PyTorch .bin "
-            "files, convert them with transformers' save_pretrained."
-        )
-    weight_map = read_json(folder / _INDEX).get("weight_map")
-    if not isinstance(weight_map, dict) or not weight_map:
-        raise CheckpointError(f"{folder / _INDEX} has no weight_map. Download it again.")
-    shards = sorted(set(map(str, weight_map.values())))
-    folder = fetch(source, shards)
-    if missing := [shard for shard in shards if not (folder / shard).is_file()]:
-        raise CheckpointError(
-            f"{source} lacks {_some(missing)}, which {_INDEX} lists. Download it again."
-        )
-    return [folder / shard for shard in shards]
+def _read_tensors(source: Source, config: Config, dtype: DTypeLike) -> dict[str, Any]:
+    # The GPU kernels take codes of 4 and 8 bits, while a CPU takes any.
+    options: dict[str, Any] = {"dtype": dtype, "widen": jax.default_backend() == "gpu"}
+    with reading():
+        if llama_gguf.is_gguf(source):
+            return llama_gguf.read_tensors(source, config.head_dim, **options)
+        tensors = jq.interop.load_huggingface(source, **options)
+    return {name: tensor for name, tensor in tensors.items() if not name.endswith(_UNUSED)}
 
 
-class _Tensors:
-    """A checkpoint's tensors across its shards, read one at a time to spare memory."""
-
-    def __init__(self, source: str | os.PathLike[str], stack: contextlib.ExitStack) -> None:
-        self._source = source
-        self._places: dict[str, tuple[Any, str]] = {}  # The open file, and the name within it.
-        for path in _weight_files(source):
-            try:
-                file = stack.enter_context(safetensors.safe_open(path, framework="numpy"))
-            except (safetensors.SafetensorError, OSError) as error:
-                raise CheckpointError(
-                    f"Cannot read {path} ({error}). Download it again; in a git clone, "
-                    "run `git lfs pull`."
-                ) from error
-            names = file.keys()
-            # Old checkpoints also store rope's frequencies, which follow from the config.
-            self._places |= {name: (file, name) for name in names if not name.endswith("inv_freq")}
-
-    def read(self, name: str) -> np.ndarray:
-        file, key = self._places[name]
-        return file.get_tensor(key)
-
-    def tie(self) -> None:
-        """Leaves one embedding, which a tied checkpoint may store under either name or both."""
-        if _HEAD not in self._places:
-            return
-        self._places.setdefault(_EMBEDDING, self._places[_HEAD])
-        if not np.array_equal(self.read(_HEAD), self.read(_EMBEDDING)):
+def _stack(source: Source, names: Sequence[str], layers: Sequence[Any]) -> Any:
+    for name, layer in zip(names, layers, strict=True):
+        if jax.tree.structure(layer) != jax.tree.structure(layers[0]):
             raise CheckpointError(
-                f"In {self._source}, {_HEAD} differs from {_EMBEDDING}, but config.json ties "
-                "them. Set tie_word_embeddings to false."
+                f"In {source}, {name} is quantized differently from {names[0]}, so the layers "
+                "cannot be stacked. Do without scan, or choose a file of one type, such as Q8_0."
             )
-        del self._places[_HEAD]
+    return jax.tree.map(lambda *leaves: jnp.stack(leaves), *layers)
 
-    def check(self, shapes: Mapping[str, tuple[int, ...]]) -> None:
-        """Raises unless the files hold exactly these float tensors. Reads only their headers."""
-        advice = "Check that config.json and the weights come from the same model."
-        if missing := sorted(shapes.keys() - self._places.keys()):
-            raise CheckpointError(f"{self._source} lacks the tensor {_some(missing)}. {advice}")
-        for name, shape in shapes.items():
-            file, key = self._places[name]
-            header = file.get_slice(key)
-            if header.get_dtype() not in ("BF16", "F16", "F32", "F64"):
-                raise CheckpointError(
-                    f"{self._source} is already quantized: {name} has type {header.get_dtype()}. "
-                    "Give the float checkpoint that it was made from."
-                )
-            if tuple(header.get_shape()) != shape:
-                raise CheckpointError(
-                    f"In {self._source}, {name} has shape {tuple(header.get_shape())}, but "
-                    f"config.json implies {shape}. {advice}"
-                )
-        # Skipping a bias or a layer would give a model that runs and is wrong.
-        if unused := sorted(self._places.keys() - shapes.keys()):
+
+def _tie(source: Source, tensors: dict[str, Any]) -> None:
+    """Leaves one embedding, which a tied checkpoint may store under either name or both."""
+    if _HEAD not in tensors:
+        return
+    head = tensors.pop(_HEAD)
+    (a, first), (b, second) = map(jax.tree.flatten, (head, tensors.setdefault(_EMBEDDING, head)))
+    if first != second or not all(map(np.array_equal, a, b)):
+        raise CheckpointError(
+            f"In {source}, {_HEAD} differs from {_EMBEDDING}, but config.json ties them. "
+            "Set tie_word_embeddings to false."
+        )
+
+
+def _check(
+    source: Source, tensors: Mapping[str, Any], shapes: Mapping[str, tuple[int, ...]]
+) -> None:
+    """Raises, in the checkpoint's own names, unless it holds just these tensors."""
+    advice = "Check that the config and the weights come from the same model."
+    if missing := sorted(shapes.keys() - tensors.keys()):
+        raise CheckpointError(f"{source} lacks the tensor {_some(missing)}. {advice}")
+    for name, shape in shapes.items():
+        if (found := tensors[name]).shape != shape or not jnp.issubdtype(found.dtype, jnp.floating):
             raise CheckpointError(
-                f"{self._source} has the tensor {_some(unused)}, for which its config.json "
-                f"leaves no place. {advice}"
+                f"In {source}, {name} has shape {found.shape} and type {found.dtype}, but the "
+                f"config implies floats of shape {shape}. {advice}"
             )
+    # Skipping a bias or a layer would give a model that runs and is wrong. AutoGPTQ gives every
+    # layer a bias, though, if only of zeros.
+    unused = sorted(tensors.keys() - shapes.keys())
+    if unused := [n for n in unused if not n.endswith(".bias") or np.asarray(tensors[n]).any()]:
+        raise CheckpointError(
+            f"{source} has the tensor {_some(unused)}, for which its config leaves no place. "
+            f"{advice}"
+        )
 
 
 def _some(names: Sequence[str]) -> str:

@@ -12,6 +12,8 @@ from flax import nnx
 from llama import Generator, Llama
 from tqdm import tqdm
 
+import jaxquant as jq
+
 _NO_TARGET = -1
 
 
@@ -26,8 +28,9 @@ def true_bytes(model: nnx.Module) -> int:
 
 
 def weight_count(model: nnx.Module) -> int:
-    """The number of weights in a float model."""
-    return sum(leaf.size for leaf in jax.tree.leaves(nnx.state(model)))
+    """The number of weights, float or quantized."""
+    leaves = jax.tree.leaves(nnx.state(model), lambda node: isinstance(node, jq.QTensor))
+    return sum(leaf.size for leaf in leaves)
 
 
 def tokens_per_second(generator: Generator, prompt: Sequence[int], count: int) -> float:

@@ -4,25 +4,21 @@ import datetime
 import json
 import os
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any, NoReturn
 
 import jinja2
 import jinja2.sandbox
+import llama_gguf
 import tokenizers
 from llama_files import CheckpointError, fetch, read_json
 
-_FILES = (
-    "chat_template.jinja",
-    "config.json",
-    "generation_config.json",
-    "tokenizer.json",
-    "tokenizer_config.json",
-)
+_REQUIRED = ("tokenizer.json", "config.json")
+_OPTIONAL = ("tokenizer_config.json", "generation_config.json")
+_TEMPLATE = "chat_template.jinja"
 
 
 class Tokenizer:
-    """Text to tokens and back, for the checkpoint that a folder or a hub name holds.
+    """Text to tokens and back, for the checkpoint in a folder, on the hub or in a GGUF file.
 
     Attributes:
         start: what the model expects before any text: its begin-of-text token, or nothing.
@@ -31,13 +27,15 @@ class Tokenizer:
 
     def __init__(self, source: str | os.PathLike[str]) -> None:
         self._source = source
-        folder = fetch(source, _FILES)
-        self._backend = _load_backend(folder / "tokenizer.json")
-        self._settings = read_json(folder / "tokenizer_config.json", optional=True)
-        self._template = _chat_template(folder, self._settings)
+        if llama_gguf.is_gguf(source):
+            files, place = llama_gguf.read_tokenizer(source), f"the tokenizer in {source}"
+        else:
+            files, place = _read(source), f"{source}/tokenizer.json"
+        self._backend = _load_backend(files["tokenizer.json"], place)
+        self._settings = files["tokenizer_config.json"]
+        self._template = _chat_template(self._settings)
 
-        config = read_json(folder / "config.json")
-        generation = read_json(folder / "generation_config.json", optional=True)
+        config, generation = files["config.json"], files.get("generation_config.json", {})
         self._vocab_size = config.get("vocab_size")
         self.stop = frozenset(_ids(config, "eos_token_id") + _ids(generation, "eos_token_id"))
         added = self._backend.encode("", add_special_tokens=True).ids
@@ -89,22 +87,28 @@ class Tokenizer:
         return self.encode(chat)
 
 
-def _load_backend(path: Path) -> Any:
+def _read(source: str | os.PathLike[str]) -> dict[str, dict[str, Any]]:
+    folder = fetch(source, [*_REQUIRED, *_OPTIONAL, _TEMPLATE])
+    files = {n: read_json(folder / n, optional=n in _OPTIONAL) for n in _REQUIRED + _OPTIONAL}
+    if (path := folder / _TEMPLATE).is_file():
+        files["tokenizer_config.json"]["chat_template"] = path.read_text(encoding="utf-8-sig")
+    return files
+
+
+def _load_backend(description: dict[str, Any], place: str) -> Any:
     # A saved truncation would silently cut the text to be scored.
-    description = read_json(path) | {"truncation": None, "padding": None}
+    description = description | {"truncation": None, "padding": None}
     try:
         backend = tokenizers.Tokenizer.from_str(json.dumps(description))
         # tokenizers 1.0 moved encoding to a compiled object; transformers pins earlier versions.
         return backend.compile() if hasattr(backend, "compile") else backend
     except Exception as error:  # Before 1.0, tokenizers raises nothing narrower.
         raise CheckpointError(
-            f"Cannot load {path} ({error}). Download it again, or upgrade tokenizers."
+            f"Cannot load {place} ({error}). Download it again, or upgrade tokenizers."
         ) from error
 
 
-def _chat_template(folder: Path, settings: dict[str, Any]) -> str | None:
-    if (path := folder / "chat_template.jinja").is_file():
-        return path.read_text(encoding="utf-8-sig")
+def _chat_template(settings: dict[str, Any]) -> str | None:
     template = settings.get("chat_template")
     if isinstance(template, list):
         return {entry["name"]: entry["template"] for entry in template}.get("default")

@@ -7,25 +7,25 @@ python examples/qlora_llama.py --model path/to/checkpoint --recipe w4a16 --text 
 import argparse
 import hashlib
 import math
-import sys
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import llama_command as command
 import numpy as np
 import optax
-from evaluation_text import TextError, default_text, read_text
+from evaluation_text import TextError
 from flax import nnx
 from llama import Llama
-from llama_checkpoint import load_config, load_model
-from llama_files import CheckpointError
+from llama_checkpoint import is_quantized, load_config, load_model
+from llama_command import progress
 from llama_metrics import true_bytes
 from llama_tokenizer import Tokenizer
-from quantize_llama import DEFAULT_MODEL, at_least, progress, recipe_name
 
 import jaxquant as jq
 
+DEFAULT_RECIPE = "nf4"
 HELD_OUT_WINDOWS = 4
 LEARNING_RATE = 5e-4
 
@@ -143,20 +143,24 @@ def cut(tokenizer: Tokenizer, text: str, length: int, name: str) -> tuple[np.nda
 def fine_tune(args: argparse.Namespace) -> Result:
     """Quantizes the model, trains adapters on it, and measures what changed."""
     # Whatever can be refused is read before the weights, which are slow to download.
-    text = default_text() if args.text is None else read_text(args.text)
+    text, text_name = command.text_of(args)
     limit = load_config(args.model).max_position_embeddings
     if args.length > limit:
         raise TextError(f"--length is {args.length}, and the model takes {limit} tokens at most.")
-    text_name = args.text or "Python's pydoc_data.topics"
     training, held_out = cut(Tokenizer(args.model), text, args.length, text_name)
 
-    # The GPU kernels take 16-bit activations, while a CPU is fastest in float32.
-    dtype = "float32" if jax.default_backend() == "cpu" else "bfloat16"
-    progress(f"Loading {args.model} and quantizing it to {args.recipe}")
-    model = jq.nnx.quantize_model(load_model(args.model, dtype=dtype, scan=True), args.recipe)
+    progress(f"Loading {args.model}")
+    model = load_model(args.model, dtype=command.default_dtype(), scan=True)
+    if is_quantized(model):
+        command.refuse_recipe(args)
+        recipe = "its own codes"
+    else:
+        recipe = args.recipe or DEFAULT_RECIPE
+        progress(f"Quantizing to {recipe}")
+        model = jq.nnx.quantize_model(model, recipe)
     frozen_bytes = true_bytes(model)
     add_adapters(model, args.rank, nnx.Rngs(0))
-    print(f"{args.model}: {frozen_bytes:,} bytes in {args.recipe}")
+    print(f"{args.model}: {frozen_bytes:,} bytes in {recipe}")
     print(f"Adapters of rank {args.rank}: {true_bytes(model) - frozen_bytes:,} bytes")
     print(f"Text: {text_name}, in windows of {args.length} tokens\n", flush=True)
 
@@ -190,45 +194,21 @@ def report(result: Result) -> str:
 
 
 def parse_arguments(argv: Sequence[str] | None = None) -> argparse.Namespace:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
-    parser.add_argument(
-        "--model",
-        default=DEFAULT_MODEL,
-        metavar="NAME_OR_FOLDER",
-        help="a Llama checkpoint, by hub name or folder (default: %(default)s)",
-    )
+    parser = command.new_parser(__doc__, "learn")
     parser.add_argument(
         "--recipe",
-        type=recipe_name,
-        default="nf4",
+        type=command.recipe_name,
         metavar="NAME",
-        help="a named recipe for the frozen weights (default: %(default)s)",
+        help=f"a named recipe for a float model's frozen weights (default: {DEFAULT_RECIPE})",
     )
-    parser.add_argument(
-        "--text", metavar="FILE", help="the text to learn (default: Python's pydoc_data.topics)"
-    )
-    for name, minimum, default, meaning in [
-        ("--rank", 1, 8, "the rank of the adapters"),
-        ("--steps", 1, 24, "training steps, of one window each"),
-        ("--length", 2, 128, "tokens in a window"),
-    ]:
-        parser.add_argument(
-            name,
-            type=at_least(minimum),
-            default=default,
-            metavar="N",
-            help=f"{meaning} (default: %(default)s)",
-        )
+    command.add_count(parser, "--rank", "the rank of the adapters", 8)
+    command.add_count(parser, "--steps", "training steps, of one window each", 24)
+    command.add_count(parser, "--length", "tokens in a window", 128, minimum=2)
     return parser.parse_args(argv)
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    try:
-        print(report(fine_tune(parse_arguments(argv))))
-    except (CheckpointError, TextError) as error:
-        sys.exit(f"error: {error}")
+    command.run(lambda: report(fine_tune(parse_arguments(argv))))
 
 
 if __name__ == "__main__":

@@ -2,27 +2,34 @@
 
 python examples/quantize_llama.py
 python examples/quantize_llama.py --model path/to/checkpoint --recipe w4a16 nf4 --text book.txt
+python examples/quantize_llama.py --recipe w4a16 --save small
+python examples/quantize_llama.py --load small/w4a16.safetensors model-Q4_0.gguf path/to/gptq
+python examples/quantize_llama.py --model model-Q4_0.gguf
 """
 
 import argparse
 import dataclasses
-import io
-import sys
+import os
+import tempfile
 import textwrap
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
 
 import jax
 import jax.numpy as jnp
-from evaluation_text import TextError, default_text, read_text
+import llama_command as command
+from evaluation_text import TextError
 from llama import Generator, Llama
-from llama_checkpoint import load_config, load_model
-from llama_files import CheckpointError
+from llama_checkpoint import abstract_model, is_quantized, load_config, load_model
+from llama_command import progress
+from llama_files import CheckpointError, reading
 from llama_metrics import Score, Scorer, tokens_per_second, true_bytes, weight_count
 from llama_tokenizer import Tokenizer
 
 import jaxquant as jq
 
-DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+DEFAULT_RECIPES = ["w8a16", "w4a16"]
 DEFAULT_PROMPT = "What is the capital of France, and what is it known for?"
 MIN_TOKENS = 16  # A mean over fewer says nothing about a model.
 WINDOW = 512
@@ -39,12 +46,16 @@ class Result:
 
 
 def compare(args: argparse.Namespace) -> list[Result]:
-    """Measures the float model and then each recipe, printing samples as they come."""
+    """Measures the model, then each recipe and each file to load, printing samples as they come."""
     # Whatever can be refused is read before the weights, which are slow to download.
-    text = default_text() if args.text is None else read_text(args.text)
+    text, text_name = command.text_of(args)
     config = load_config(args.model)
+    for source in args.load:
+        check_loadable(source, config.vocab_size)
+    if args.save is not None:
+        with reading():
+            args.save.mkdir(parents=True, exist_ok=True)
     tokenizer = Tokenizer(args.model)
-    text_name = args.text or "Python's pydoc_data.topics"
     tokens = first_tokens(tokenizer, text, args.tokens, text_name)
     prompt = tokenizer.prompt(args.prompt)
     if not 0 < len(prompt) <= config.max_position_embeddings - args.new_tokens:
@@ -53,10 +64,11 @@ def compare(args: argparse.Namespace) -> list[Result]:
             f"needs a prompt, and takes {config.max_position_embeddings} tokens in all."
         )
 
-    # The GPU kernels take 16-bit activations, while a CPU is fastest in float32.
-    dtype = args.dtype or ("float32" if jax.default_backend() == "cpu" else "bfloat16")
+    dtype = args.dtype or command.default_dtype()
     progress(f"Loading {args.model}")
     model = load_model(args.model, dtype=dtype, scan=args.scan)
+    if imported := is_quantized(model):
+        command.refuse_recipe(args)
     weights = weight_count(model)
     print(f"{args.model}: {weights:,} weights, {dtype} on {jax.devices()[0].device_kind}")
     print(f"Text: {len(tokens):,} tokens of {text_name}")
@@ -67,6 +79,10 @@ def compare(args: argparse.Namespace) -> list[Result]:
     scorer = Scorer(model, tokens, window=window, start=tokenizer.start)
 
     def measure(name: str, model: Llama) -> Result:
+        if is_quantized(model):
+            # One token, because that is the shape whose speed is measured.
+            paths = jq.explain(lambda m, t: m(t), model, jnp.zeros((1, 1), jnp.int32))
+            show(f"Paths that the {name} weights take", paths.summary())
         progress(f"Scoring {name}")
         score = scorer(model)
         progress(f"Generating with {name}")
@@ -77,16 +93,52 @@ def compare(args: argparse.Namespace) -> list[Result]:
         nbytes = true_bytes(model)
         return Result(name, nbytes, 8 * nbytes / weights, score, speed, sample)
 
-    results = [measure(dtype, model)]
-    for name in args.recipe:
+    def load(source: str | Path) -> Llama:
+        progress(f"Loading {source}")
+        if not is_saved(source):
+            return load_model(source, dtype=dtype, scan=args.scan)
+        with reading():  # No recipe and no float weights: the file says what its layers are.
+            return jq.load(source, like=abstract_model(config, dtype, args.scan))
+
+    def reloaded(name: str, small: Llama) -> Llama:
+        """Saves the model, so that what is measured is what the file holds."""
+        with tempfile.TemporaryDirectory() as scratch, reading():
+            path = Path(args.save or scratch, f"{name}.safetensors")
+            jq.save(path, small)
+            del small  # Or two quantized copies would exist.
+            place = path if args.save else "a temporary file (--save keeps it)"
+            print(f"Saved {name} in {path.stat().st_size:,} bytes to {place}\n", flush=True)
+            return load(path)
+
+    if imported:
+        name = short_name(args.model)
+        results = [measure(name, model if args.save is None else reloaded(name, model))]
+    else:
+        results = [measure(dtype, model)]
+    for name in args.recipe or ([] if imported or args.load else DEFAULT_RECIPES):
         progress(f"Quantizing to {name}")
-        small = jq.nnx.quantize_model(model, name)
-        # One token, because that is the shape whose speed is measured.
-        paths = jq.explain(lambda m, t: m(t), small, jnp.zeros((1, 1), jnp.int32))
-        show(f"Paths that the {name} weights take", paths.summary())
-        results.append(measure(name, small))
-        del small  # Or two quantized copies would exist while the next is made.
-    return results
+        results.append(measure(name, reloaded(name, jq.nnx.quantize_model(model, name))))
+    return results + [measure(short_name(source), load(source)) for source in args.load]
+
+
+def short_name(source: str) -> str:
+    return os.path.basename(os.path.abspath(source))
+
+
+def is_saved(source: str | Path) -> bool:
+    """Whether it is a file of `jq.save`, rather than another tool's checkpoint."""
+    return Path(source).suffix.lower() == ".safetensors"
+
+
+def check_loadable(source: str, vocab_size: int) -> None:
+    if is_saved(source):
+        if not os.path.isfile(os.path.expanduser(source)):
+            raise CheckpointError(f"There is no file {source}. Check the spelling.")
+    elif (own := load_config(source).vocab_size) != vocab_size:
+        raise CheckpointError(
+            f"{source} has {own} tokens and --model has {vocab_size}, so they cannot be compared. "
+            "Give the checkpoint that it was made from as --model."
+        )
 
 
 def first_tokens(tokenizer: Tokenizer, text: str, count: int, name: str) -> list[int]:
@@ -125,68 +177,35 @@ def show(title: str, body: str) -> None:
     print(f"{title}:\n{textwrap.indent(body.strip(), '    ')}\n", flush=True)
 
 
-def progress(message: str) -> None:
-    """Goes to stderr, with the progress bars, so that stdout holds only results."""
-    print(f"{message}...", file=sys.stderr, flush=True)
-
-
-def recipe_name(name: str) -> str:
-    try:
-        jq.Recipe.named(name)
-    except ValueError as error:
-        raise argparse.ArgumentTypeError(str(error)) from error
-    return name
-
-
-def at_least(minimum: int) -> Callable[[str], int]:
-    def parse(value: str) -> int:
-        if not value.isdecimal() or int(value) < minimum:
-            raise argparse.ArgumentTypeError(
-                f"expected a whole number of at least {minimum}, not {value!r}"
-            )
-        return int(value)
-
-    return parse
-
-
 def parse_arguments(argv: Sequence[str] | None = None) -> argparse.Namespace:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
-    parser.add_argument(
-        "--model",
-        default=DEFAULT_MODEL,
-        metavar="NAME_OR_FOLDER",
-        help="a Llama checkpoint, by hub name or folder (default: %(default)s)",
-    )
+    parser = command.new_parser(__doc__, "score")
+    several: dict[str, Any] = {"nargs": "+", "action": "extend", "default": []}
     parser.add_argument(
         "--recipe",
-        nargs="+",
-        action="extend",
-        type=recipe_name,
+        type=command.recipe_name,
         metavar="NAME",
-        help="one or more named recipes (default: w8a16 w4a16)",
+        help=f"named recipes for a float model (default: {' '.join(DEFAULT_RECIPES)}, or none "
+        "beside --load)",
+        **several,
     )
     parser.add_argument(
-        "--text", metavar="FILE", help="the text to score (default: Python's pydoc_data.topics)"
+        "--save",
+        type=lambda folder: Path(os.path.expanduser(folder)),
+        metavar="FOLDER",
+        help="keep each quantized model there, as NAME.safetensors",
     )
     parser.add_argument(
-        "--tokens",
-        type=at_least(MIN_TOKENS),
-        default=2048,
-        metavar="N",
-        help="score at most this many tokens of the text (default: %(default)s)",
+        "--load",
+        metavar="PATH",
+        help="other forms of the model to measure: .gguf files; GPTQ, AWQ, compressed-tensors and "
+        "bitsandbytes checkpoints; or files that --save wrote under the same --dtype and --scan",
+        **several,
     )
+    command.add_count(parser, "--tokens", "score at most this many tokens", 2048, MIN_TOKENS)
     parser.add_argument(
         "--prompt", default=DEFAULT_PROMPT, help="what the sample answers (default: %(default)s)"
     )
-    parser.add_argument(
-        "--new-tokens",
-        type=at_least(1),
-        default=40,
-        metavar="N",
-        help="how many tokens to generate and to time (default: %(default)s)",
-    )
+    command.add_count(parser, "--new-tokens", "how many tokens to generate and to time", 40)
     parser.add_argument(
         "--dtype",
         choices=["float32", "bfloat16"],
@@ -196,19 +215,12 @@ def parse_arguments(argv: Sequence[str] | None = None) -> argparse.Namespace:
         "--scan", action="store_true", help="stack the layers under nnx.scan, to compile sooner"
     )
     args = parser.parse_args(argv)
-    args.recipe = list(dict.fromkeys(args.recipe or ["w8a16", "w4a16"]))
+    args.recipe = list(dict.fromkeys(args.recipe))
     return args
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    args = parse_arguments(argv)
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        # A sample may hold any character, and a legacy console must not lose the run to it.
-        sys.stdout.reconfigure(errors="backslashreplace")
-    try:
-        print(table(compare(args)))
-    except (CheckpointError, TextError) as error:
-        sys.exit(f"error: {error}")
+    command.run(lambda: table(compare(parse_arguments(argv))))
 
 
 if __name__ == "__main__":

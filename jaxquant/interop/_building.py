@@ -12,6 +12,7 @@ from tqdm import tqdm
 
 from jaxquant import _formats, _inputs, _packing
 from jaxquant._blocks import Shape
+from jaxquant._files.tensor_file import aligned_empty
 from jaxquant._layout import Layout
 from jaxquant._parts import Parts
 from jaxquant._qtensor import QTensor, from_parts, with_transform
@@ -112,12 +113,6 @@ def _gather(read: Callable[[slice], list[np.ndarray]], shape: Shape) -> list[np.
         for whole, piece in zip(wholes, pieces, strict=True):
             whole[rows] = piece
     return [whole.reshape(*shape[:-1], -1) for whole in wholes]
-
-
-def aligned_empty(shape: Shape, dtype: Any) -> np.ndarray:
-    size = math.prod(shape) * np.dtype(dtype).itemsize
-    buffer = np.empty(size + 64, np.uint8)
-    return buffer[-buffer.ctypes.data % 64 :][:size].view(dtype).reshape(shape)
 
 
 def progress[T](items: Iterable[T]) -> Iterable[T]:

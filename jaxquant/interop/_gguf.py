@@ -1,20 +1,27 @@
 """GGUF, the files of llama.cpp."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 
 from jaxquant import _usage
-from jaxquant._files.tensor_file import DTYPES, PathName, as_path
+from jaxquant._files.tensor_file import DTYPES, PathName, aligned_empty, as_path
 from jaxquant.interop import _extras, _gguf_header
-from jaxquant.interop._building import Builder, Tensor, aligned_empty, progress
+from jaxquant.interop._building import Builder, Tensor, progress
 from jaxquant.interop._gguf_blocks import QUANTIZED
 from jaxquant.interop._gguf_header import AGAIN, Entry
 
 
-def load_gguf(path: PathName, *, dtype: Any = None, widen: bool = False) -> dict[str, Tensor]:
+def load_gguf(
+    path: PathName,
+    *,
+    dtype: Any = None,
+    widen: bool = False,
+    keep: Callable[[str], bool] | None = None,
+) -> dict[str, Tensor]:
     """The tensors of a GGUF file, by its own names, in the shapes that `gguf.dequantize` gives.
 
     Q4_0, Q4_1, Q5_0, Q5_1, Q8_0, Q2_K to Q6_K, IQ4_NL and IQ4_XS become QTensors with the file's
@@ -26,12 +33,14 @@ def load_gguf(path: PathName, *, dtype: Any = None, widen: bool = False) -> dict
             float32, and arrays stay as they are.
         widen: store codes of 2 or 3 bits in 4, and of 5 to 7 bits in 8. The values are the same,
             and the GPU kernels take them.
+        keep: says of each name whether to read that tensor. By default all are read.
 
     >>> weights = jq.interop.load_gguf("model-Q4_0.gguf")  # doctest: +SKIP
     >>> y = x @ weights["blk.0.ffn_up.weight"].T  # doctest: +SKIP
     """
     builder = Builder(dtype, widen)
     entries = _gguf_header.read_all(as_path(path)).entries
+    entries = [entry for entry in entries if keep is None or keep(entry.name)]
     for entry in entries:
         if entry.kind not in QUANTIZED and entry.kind not in DTYPES:
             raise ValueError(

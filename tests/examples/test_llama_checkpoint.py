@@ -64,7 +64,7 @@ def test_home_folder_is_expanded(checkpoint, monkeypatch):
     ("settings", "message"),
     [
         ({"model_type": "gpt2"}, "not a Llama.*'gpt2'"),
-        ({"quantization_config": {"quant_method": "gptq"}}, "already quantized.*float checkpoint"),
+        ({"quantization_config": {"quant_method": "gptq"}}, "says gptq, and no tensor"),
         ({"rope_scaling": {"type": "yarn"}}, "'yarn' is not supported"),
         ({"rope_parameters": {"rope_type": "dynamic"}}, "'dynamic' is not supported"),
         ({"rope_scaling": {"rope_type": "llama3"}}, "factor is missing"),
@@ -90,7 +90,7 @@ def test_bad_config(checkpoint, settings, message):
     [
         (lambda t: t.pop(UP), f"lacks the tensor {UP}"),
         (lambda t: t.update({UP: t[UP].T.copy()}), rf"{UP} has shape \(64, 128\)"),
-        (lambda t: t.update({UP: t[UP].astype(np.int8)}), f"already quantized: {UP}"),
+        (lambda t: t.update({UP: t[UP].astype(np.int8)}), f"{UP}' is quantized"),
     ],
 )
 def test_bad_tensor(checkpoint, edit, message):
@@ -102,8 +102,8 @@ def test_bad_tensor(checkpoint, edit, message):
     ("shards", "file", "if_missing", "if_cut"),
     [
         (1, "config.json", "has no config.json", "config.json is not valid JSON"),
-        (1, "model.safetensors", "neither model.safetensors", "Cannot read .*model.safetensors"),
-        (2, "model-00002-of-00002.safetensors", "lacks model-00002", "Cannot read .*model-00002"),
+        (1, "model.safetensors", "neither model.safetensors", "model.safetensors is truncated"),
+        (2, "model-00002-of-00002.safetensors", "lacks model-00002", "model-00002.* is truncated"),
     ],
 )
 def test_damaged_file(checkpoint, shards, file, if_missing, if_cut):

@@ -61,7 +61,12 @@ def compress(model, config):
 
 
 def compressed_tensors(folder):
-    from compressed_tensors.quantization import QuantizationConfig, preset_name_to_scheme
+    from compressed_tensors.compressors.nvfp4.helpers import unpack_fp4_from_uint8
+    from compressed_tensors.quantization import (
+        QuantizationConfig,
+        dequantize,
+        preset_name_to_scheme,
+    )
 
     grouped = {"strategy": "group", "group_size": GROUP}
     int8 = {"input_activations": {"strategy": "token", "dynamic": True}}
@@ -91,7 +96,15 @@ def compressed_tensors(folder):
     compressor.update_config(folder)
     config = json.loads((folder / "config.json").read_text())["quantization_config"]
     compressor.decompress_model(model)
-    write(folder, config, tensors, {name: layer.weight for name, layer in model.items()})
+    expected = {name: layer.weight for name, layer in model.items()}
+    # Decompressing rounds NVFP4's scales to bfloat16. These are the same steps in float32.
+    expected["nvfp4"] = dequantize(
+        unpack_fp4_from_uint8(tensors["nvfp4.weight_packed"], OUT, IN, torch.float32),
+        tensors["nvfp4.weight_scale"].float(),
+        args=groups["nvfp4"].weights,
+        global_scale=tensors["nvfp4.weight_global_scale"],
+    )
+    write(folder, config, tensors, expected)
 
 
 def bitsandbytes(folder):

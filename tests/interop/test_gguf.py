@@ -193,8 +193,10 @@ def test_foreign_files(path):
 
 def test_an_unsupported_type(tmp_path):
     data = gguf.quantize(np.ones(SHAPE, "f4"), TYPES.TQ2_0)
+    path = write_gguf(tmp_path / "m.gguf", {"w": ("TQ2_0", data), "b": np.ones(2, "f4")})
     with pytest.raises(ValueError, match=r"m\.gguf: tensor 'w' has the unsupported type TQ2_0"):
-        jq.interop.load_gguf(write_gguf(tmp_path / "m.gguf", {"w": ("TQ2_0", data)}))
+        jq.interop.load_gguf(path)
+    assert list(jq.interop.load_gguf(path, keep=lambda name: name != "w")) == ["b"]
 
 
 @pytest.mark.parametrize(("kind", "at"), [("Q8_0", 0), ("Q4_K", 0), ("Q4_1", 2)])

@@ -21,11 +21,9 @@ def check(folder):
     assert {name for name in tensors if name.endswith(".weight")} == set(expected)
     for name, values in expected.items():
         assert isinstance(tensors[name], jq.QTensor) == (name != "head.weight")
-        if name == "nvfp4.weight":
-            # The tool rounds the scale to bfloat16, and then the product.
-            np.testing.assert_allclose(jq.dequantize(tensors[name], "float32"), values, rtol=2**-7)
-        else:
-            assert_matches(tensors[name], values)
+        # The values of this one alone are not in the dtype that the tool gives by default.
+        tensor = tensors[name].astype("float32") if name == "nvfp4.weight" else tensors[name]
+        assert_matches(tensor, values)
     return tensors
 
 

@@ -1,13 +1,32 @@
 """Imported weights of 4 and 8 bits run on the kernels as they lie."""
 
+import math
+import re
+
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
 import jaxquant as jq
 from tests.interop.files import FIXTURES, HALVES, random_blocks, write_gguf
+from tests.kernels.modes import exercise, lowered, running_modes
 
 TOOLS = ["compressed_tensors", "bitsandbytes", "gptq", "awq"]
+
+# One of each kind of scale, offset, block and transform.
+KINDS = [
+    "Q4_0",
+    "Q4_1",
+    "Q4_K",
+    "Q6_K",
+    "Q8_0",
+    "IQ4_NL",
+    "awq/int4",
+    "gptq/int8",
+    "gptq/int4_ordered",
+]
+KINDS += ["bitsandbytes/nf4", "bitsandbytes/fp4"]
+KINDS += [f"compressed_tensors/{name}" for name in ("int8_affine", "fp8_tiles", "nvfp4")]
 
 
 @pytest.fixture(scope="module")
@@ -34,8 +53,32 @@ def test_every_weight_takes_the_kernel(weights):
     def model(weights):
         return [layer(jnp.ones((8, q.shape[1]), q.dtype), q) for q in weights.values()]
 
-    # Tracing a kernel's body is slow, and the choice comes before that.
     with jq.implementation("pallas"):
         uses = jq.explain(model, weights)
     assert len(uses) == len(weights) > 35
     assert {(use.path, use.reason) for use in uses} == {("pallas", "weight-only kernel")}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", KINDS)
+def test_codes_reach_the_kernel_without_a_copy(weights, name):
+    q = weights[name]
+    text = lowered(layer, inputs(q), q)
+    assert "mosaic_gpu" in text
+    # XLA drops transposes that cancel, and the codes are the only integer array of their size.
+    moves = r"stablehlo\.(?:pad|concatenate|slice|convert|gather)\W.*tensor<([\dx]+)xu?i\d+>$"
+    sizes = [math.prod(map(int, dims.split("x"))) for dims in re.findall(moves, text, re.M)]
+    assert max(sizes, default=0) < q.packed.size
+
+
+@pytest.mark.slow
+@running_modes
+@pytest.mark.parametrize("name", ["Q4_0", "Q4_K", "Q6_K", "gptq/int4_ordered", "bitsandbytes/nf4"])
+def test_values_from_the_kernel(weights, name, mode):
+    q = weights[name]
+    expected = np.float64(inputs(q)) @ np.float64(jq.dequantize(q, "float32")).T
+
+    def check(y):
+        assert np.linalg.norm(np.float64(y) - expected) <= 5e-3 * np.linalg.norm(expected)
+
+    exercise(mode, check, layer, inputs(q), q)

@@ -1,0 +1,93 @@
+"""What the Llama scripts' command lines share."""
+
+import argparse
+import io
+import sys
+from collections.abc import Callable
+
+import jax
+from evaluation_text import TextError, default_text, read_text
+from llama_files import CheckpointError
+
+import jaxquant as jq
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+DEFAULT_TEXT = "Python's pydoc_data.topics"
+
+
+def new_parser(description: str | None, use_of_text: str) -> argparse.ArgumentParser:
+    """With --model and --text."""
+    parser = argparse.ArgumentParser(
+        description=description, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument(
+        "--model",
+        default=DEFAULT_MODEL,
+        metavar="NAME_OR_PATH",
+        help="a float or quantized Llama: a hub name, a folder or a .gguf file "
+        "(default: %(default)s)",
+    )
+    parser.add_argument(
+        "--text", metavar="FILE", help=f"the text to {use_of_text} (default: {DEFAULT_TEXT})"
+    )
+    return parser
+
+
+def add_count(
+    parser: argparse.ArgumentParser, flag: str, meaning: str, default: int, minimum: int = 1
+) -> None:
+    def parse(value: str) -> int:
+        if not value.isdecimal() or int(value) < minimum:
+            raise argparse.ArgumentTypeError(
+                f"expected a whole number of at least {minimum}, not {value!r}"
+            )
+        return int(value)
+
+    parser.add_argument(
+        flag, type=parse, default=default, metavar="N", help=f"{meaning} (default: %(default)s)"
+    )
+
+
+def recipe_name(name: str) -> str:
+    try:
+        jq.Recipe.named(name)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(str(error)) from error
+    return name
+
+
+def refuse_recipe(args: argparse.Namespace) -> None:
+    """For a model that is quantized already."""
+    if args.recipe:
+        raise CheckpointError(
+            f"{args.model} is already quantized. Leave out --recipe, or give the float checkpoint "
+            "that it was made from."
+        )
+
+
+def text_of(args: argparse.Namespace) -> tuple[str, str]:
+    """The text, and its name."""
+    return (
+        (default_text(), DEFAULT_TEXT) if args.text is None else (read_text(args.text), args.text)
+    )
+
+
+def default_dtype() -> str:
+    """The GPU kernels take 16-bit activations, while a CPU is fastest in float32."""
+    return "float32" if jax.default_backend() == "cpu" else "bfloat16"
+
+
+def progress(message: str) -> None:
+    """Goes to stderr, with the progress bars, so that stdout holds only results."""
+    print(f"{message}...", file=sys.stderr, flush=True)
+
+
+def run(script: Callable[[], str]) -> None:
+    """Prints what `script` returns, or ends with the message of an error that a user can mend."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        # A sample may hold any character, and a legacy console must not lose the run to it.
+        sys.stdout.reconfigure(errors="backslashreplace")
+    try:
+        print(script())
+    except (CheckpointError, TextError) as error:
+        sys.exit(f"error: {error}")
