@@ -15,7 +15,7 @@ from jax import lax
 
 from jaxquant import _ranges, _training, _usage
 from jaxquant._contraction import Contraction
-from jaxquant._ops import choice, products, transforms
+from jaxquant._ops import choice, products, ragged, transforms
 from jaxquant._ops.convolution import conv_general_dilated
 from jaxquant._ops.einsum import chain
 from jaxquant._ops.quantization import fake_quantize, quantize_contracted
@@ -24,6 +24,21 @@ from jaxquant._ranges import Range
 from jaxquant._recipe import Recipe, activation_scheme
 from jaxquant._scheme import Scheme
 from jaxquant._weights import Master
+
+
+@dataclasses.dataclass(frozen=True)
+class Coded:
+    """In place of a `Master` under `gradients`: codes that exist, and their float weight."""
+
+    array: jax.Array
+    q: QTensor
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.array.shape
+
+    def codes(self) -> QTensor:
+        return self.q
 
 
 def check_promotion(original: Callable[[Any], Any], args: Any) -> None:
@@ -68,7 +83,7 @@ def dot_general(
     recipe: Recipe,
     inputs: Range | None,
     x: jax.Array,
-    weight: QTensor | Master | jax.Array,
+    weight: QTensor | Master | Coded | jax.Array,
     dimension_numbers: Any,
     precision: lax.PrecisionLike = None,
     preferred_element_type: Any = None,
@@ -82,7 +97,7 @@ def dot_general(
         return products.dot_general(a, b, *arguments, out_sharding=out_sharding, **options)
 
     axes = Contraction.of(dimension_numbers, x.shape, weight.shape)
-    if recipe.gradients is None or not isinstance(weight, Master):
+    if recipe.gradients is None or not isinstance(weight, Master | Coded):
         places = transforms.product_places(weight, axes)
         return _apply(multiply, recipe, inputs, x, weight, axes.left.contracted, places)
     q, x = _quantize_input(recipe, inputs, x, axes.left.contracted)
@@ -104,14 +119,28 @@ def convolution(
     def multiply(a: Any, b: Any, **options: Any) -> jax.Array:
         return conv_general_dilated(a, b, *args, **(kwargs | options))
 
-    if recipe.gradients is not None and isinstance(weight, Master):
-        raise ValueError(
-            "a convolution has no 8-bit backward pass. Give it a rule without gradients=."
-        )
+    _refuse_gradients(recipe, weight, "a convolution")
     ungrouped = dataclasses.replace(recipe, block=None)
     numbers = args[4] if len(args) > 4 else kwargs.get("dimension_numbers")
     places = transforms.convolution_places(x, weight, numbers)
     return _apply(multiply, ungrouped, inputs, x, weight, tuple(range(1, x.ndim)), places)
+
+
+def ragged_dot(
+    recipe: Recipe, inputs: Range | None, x: jax.Array, weight: Any, sizes: Any, **kwargs: Any
+) -> jax.Array:
+    def multiply(a: Any, b: Any, **options: Any) -> jax.Array:
+        return ragged.ragged_dot(a, b, sizes, **(kwargs | options))
+
+    _refuse_gradients(recipe, weight, "ragged_dot")
+    return _apply(multiply, recipe, inputs, x, weight, (1,), {1: 1})
+
+
+def _refuse_gradients(recipe: Recipe, weight: Any, product: str) -> None:
+    if recipe.gradients is not None and isinstance(weight, Master | Coded):
+        raise ValueError(
+            f"{product} has no 8-bit backward pass. Give it a rule without gradients=."
+        )
 
 
 def _apply(
@@ -124,6 +153,7 @@ def _apply(
     places: dict[int, int],
 ) -> jax.Array:
     if isinstance(weight, Master):
+        _usage.record_prepared(weight.array, weight.plan.scheme)
         weight = weight.astype(weight.dtype)
     if not isinstance(weight, QTensor) and weight.dtype != x.dtype:
         common = jnp.result_type(x, weight)  # An einsum widens an operand that it sums alone.

@@ -34,26 +34,19 @@ def _decode(array: Any, kernel: Any) -> Plan:
     return Plan(Recipe(**fields), tuple(kernel.shape[-rank:]), _weights.outputs_last(rank))
 
 
-def convert_params(variables: Mapping[str, Any]) -> dict[str, Any]:
-    """The variables of a model of `jq.linen` layers, with real codes in place of their kernels.
-
-    The same module's `apply` takes the result. Its running ranges no longer move.
-
-    >>> layer = jq.linen.Dense(8, recipe="w4a16")
-    >>> variables = layer.init(jax.random.key(0), jnp.ones((1, 128)))
-    >>> small = jq.convert_params(variables)
-    >>> small["params"]["kernel"].nbytes, layer.apply(small, jnp.ones((1, 128))).shape
-    (536, (1, 8))
-    """
+def convert_variables(variables: Any) -> dict[str, Any]:
+    """The variables of a model of `jq.linen` layers, with real codes in place of their kernels."""
     if not isinstance(variables, Mapping):
         raise TypeError(
-            f"convert_params takes a dict of variables, got {type(variables).__name__}."
+            "convert_params takes a tree from prepare_params, or a dict of variables; this "
+            f"{type(variables).__name__} has no prepared weight."
         )
     result = _copy(variables)
     if not _convert(result.get("params", {}), result.get(COLLECTION, {}), ()):
         raise ValueError(
-            'These variables have no prepared layer in a "quant" collection. Pass all of them, not '
-            '"params" alone. For a float checkpoint, add the collection that '
+            'These variables have no prepared layer in a "quant" collection, and no weight from '
+            'prepare_params. Pass all of them, not "params" alone. '
+            "For a float checkpoint, add the collection that "
             'model.apply(variables, x, mutable="quant") returns.'
         )
     if not result[COLLECTION]:
@@ -88,3 +81,6 @@ def _convert(params: dict[str, Any], quant: dict[str, Any], path: tuple[str, ...
             mask = quant.pop("mask", None)
             params["kernel"] = _weights.quantize_weight(kernel, plan, learned, mask)
     return count + len(own & {"seen", "recipe"})
+
+
+convert_params = convert_variables  # TEMPORARY

@@ -1,15 +1,153 @@
-"""Separating what an optimizer may change from what it may not."""
+"""The weights in a tree of parameters, and separating what an optimizer may change."""
 
+import dataclasses
+import math
 import sys
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, NoReturn
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
+from jaxquant import _exact
+from jaxquant._blocks import Shape
+from jaxquant._contraction import Axes, Side
 from jaxquant._qtensor import QTensor
+from jaxquant._ranges import Range
+from jaxquant._recipe import Recipe
+from jaxquant._weights import Learned, Plan
 
 _STATISTICS = ("quant", "batch_stats")
+_COLLECTIONS = (*_STATISTICS, "cache", "intermediates", "perturbations")
+_RANGE = ("low", "high", "unit")
+
+
+class _Weight:
+    """A weight with its recipe, which only a function under `fuse` can multiply by."""
+
+    shape: Shape
+    __array_ufunc__ = None
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return sum(math.prod(leaf.shape) * leaf.dtype.itemsize for leaf in jax.tree.leaves(self))
+
+    def _refuse(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise TypeError(
+            f"A {type(self).__name__} is no array. Wrap the function that takes these parameters "
+            "in jq.fuse, or call jq.dequantize_params."
+        )
+
+    __array__ = __matmul__ = __rmatmul__ = __getitem__ = __mul__ = __rmul__ = _refuse
+    astype = reshape = transpose = _refuse
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False)
+class ServedWeight(_Weight):
+    """Codes whose products quantize their inputs too.
+
+    A static recipe has the inputs' range in `low` and `high`. Those have the weight's rank, with
+    one entry for each layer of a stack.
+    """
+
+    codes: QTensor
+    low: jax.Array | None
+    high: jax.Array | None
+    recipe: Recipe = dataclasses.field(metadata={"static": True})
+
+    @property
+    def shape(self) -> Shape:  # type: ignore[override]
+        return self.codes.shape
+
+    @property
+    def dtype(self) -> np.dtype:
+        return self.codes.dtype
+
+    @property
+    def inputs(self) -> Range | None:
+        return None if self.low is None else Range(self.low, self.high, None)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False)
+class PreparedWeight(_Weight):
+    """A float weight that is quantized on each use.
+
+    `low` and `high` count in `unit`s, so that weight decay, which shrinks all three alike, leaves
+    the range as it is. `axes` are one layer's batch, free and contracted axes, from the right.
+    """
+
+    array: jax.Array
+    learned_scale: jax.Array | None
+    learned_offset: jax.Array | None
+    low: jax.Array | None
+    high: jax.Array | None
+    unit: jax.Array | None
+    recipe: Recipe = dataclasses.field(metadata={"static": True})
+    axes: tuple[Axes, Axes, Axes] = dataclasses.field(metadata={"static": True})
+
+    @classmethod
+    def of(cls, array: Any, plan: Plan, inputs: Range | None) -> "PreparedWeight":
+        rank = len(plan.shape)
+        axes: Any = tuple(tuple(a - rank for a in role) for role in vars(plan.axes).values())
+        ends = (None,) * 3 if inputs is None else (*inputs[:2], jnp.ones_like(inputs.low))
+        return cls(array, *plan.initial(plan.stack_of(array)), *ends, plan.recipe, axes)
+
+    @property
+    def shape(self) -> Shape:  # type: ignore[override]
+        return self.array.shape
+
+    @property
+    def dtype(self) -> np.dtype:
+        return self.array.dtype
+
+    @property
+    def plan(self) -> Plan:
+        """`vmap` may have taken leading axes away, as long as they were not summed over."""
+        if min(self.axes[2]) < -self.ndim:
+            raise ValueError(
+                f"it has lost an axis that its product sums over, and has shape {self.shape}. "
+                "Map over it inside jq.fuse."
+            )
+        rank = min(sum(map(len, self.axes)), self.ndim)
+        roles = (tuple(a + rank for a in role if a >= -rank) for role in self.axes)
+        return Plan(self.recipe, self.shape[-rank:], Side(*roles))
+
+    @property
+    def learned(self) -> Learned:
+        return Learned(self.learned_scale, self.learned_offset)
+
+    @property
+    def inputs(self) -> Range | None:
+        if self.low is None:
+            return None
+        ends: Any = self.low, self.high
+        return Range(*(e if self.unit is None else _exact.divide(e, self.unit) for e in ends), None)
+
+
+type Weight = QTensor | ServedWeight | PreparedWeight
+
+
+def is_weight(node: Any) -> bool:
+    return isinstance(node, QTensor | _Weight)
+
+
+def is_variable(node: Any, kind: str = "Variable") -> bool:
+    nnx = sys.modules.get("flax.nnx")  # Flax is optional, and loaded if a tree holds its variables.
+    return nnx is not None and isinstance(node, getattr(nnx, kind))
+
+
+def name_of(path: Sequence[Any]) -> str:
+    """A pytree path as globs see it. It ends at a Flax variable or box, not at the value inside."""
+    if len(path) > 1 and path[-1] == jax.tree_util.GetAttrKey("value"):
+        path = path[:-1]
+    return jax.tree_util.keystr(tuple(path), simple=True, separator="/")
 
 
 def partition(tree: Any) -> tuple[Any, Any]:
@@ -27,27 +165,41 @@ def partition(tree: Any) -> tuple[Any, Any]:
     leaves, structure = jax.tree.flatten(tree, _is_quantized)
     is_linen = isinstance(tree, Mapping) and "params" in tree
     trains: list[bool] = []
-    for path, node in jax.tree.leaves_with_path(tree, lambda n: _is_quantized(n) or _is_stat(n)):
+    for path, node in jax.tree.leaves_with_path(tree, lambda n: is_weight(n) or _is_stat(n)):
         fixed = _is_stat(node) or (is_linen and getattr(path[0], "key", None) in _STATISTICS)
-        trains += [not fixed and _is_trainable(x) for x in jax.tree.leaves(node, _is_quantized)]
+        if isinstance(node, PreparedWeight):
+            fields = jax.tree.leaves_with_path(node)
+            trains += [key.name not in _RANGE for (key,), _ in fields]
+        else:
+            trains += [not fixed and _is_trainable(x) for x in jax.tree.leaves(node, _is_quantized)]
     trainable = [leaf if train else None for leaf, train in zip(leaves, trains, strict=True)]
     frozen = [None if train else leaf for leaf, train in zip(leaves, trains, strict=True)]
     return jax.tree.unflatten(structure, trainable), jax.tree.unflatten(structure, frozen)
 
 
+def state_paths(tree: Any) -> list[Any]:
+    """The paths of what Flax keeps beside parameters: other collections, and other variables."""
+    is_linen = isinstance(tree, Mapping) and "params" in tree
+    return [
+        path
+        for path, node in jax.tree.leaves_with_path(tree, is_variable)
+        if (is_linen and getattr(path[0], "key", None) in _COLLECTIONS)
+        or (is_variable(node) and not is_variable(node, "Param"))
+    ]
+
+
 def _is_quantized(node: Any) -> bool:
-    return isinstance(node, QTensor)
+    return isinstance(node, QTensor | ServedWeight)
 
 
 def _is_stat(node: Any) -> bool:
-    nnx = sys.modules.get("flax.nnx")  # Flax is optional, and loaded if a tree holds its variables.
-    return nnx is not None and isinstance(node, nnx.BatchStat)
+    return is_variable(node, "BatchStat")
 
 
 def _is_trainable(leaf: Any) -> bool:
     if isinstance(leaf, QTensor):
         return leaf._layout.held
-    is_array = hasattr(leaf, "dtype") and not isinstance(leaf, type)
+    is_array = hasattr(leaf, "dtype") and not isinstance(leaf, type | ServedWeight)
     return is_array and jnp.issubdtype(leaf.dtype, jnp.inexact)
 
 
@@ -68,5 +220,5 @@ def combine(trainable: Any, frozen: Any) -> Any:
         return b if a is None else a
 
     return jax.tree.map_with_path(
-        either, trainable, frozen, is_leaf=lambda node: node is None or isinstance(node, QTensor)
+        either, trainable, frozen, is_leaf=lambda node: node is None or _is_quantized(node)
     )

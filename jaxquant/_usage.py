@@ -13,6 +13,7 @@ from jaxquant._scheme import Scheme
 
 # Texts that mark codes in the jaxpr: at the use with some index, and as a layer's input.
 USE, INPUT = "jaxquant use ", "jaxquant input"
+LOOKUP = "only the rows that are asked for are dequantized"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -22,23 +23,26 @@ class Use:
     Attributes:
         name: the weight's path in the arguments.
         shape: its shape at the point of use.
-        scheme: its scheme.
+        scheme: its scheme, or None if it is float.
         path: "pallas", "interpret" or "xla" for a product; else "lookup", "dequantize", "unpack"
-            or "unused".
+            or "unused"; "prepared" for a weight in training; "float" for one that was skipped.
         reason: the kernel that runs, or why none does.
+        recipe: its recipe, or None for a bare QTensor, whose scheme says it all.
         is_weight: False for what a layer quantizes on its way to a product with a weight.
     """
 
     name: str
     shape: tuple[int, ...]
-    scheme: Scheme
+    scheme: Scheme | None
     path: str
     reason: str
     is_weight: bool = True
+    recipe: Any = None
 
 
 _uses: contextvars.ContextVar[list[Use] | None] = contextvars.ContextVar("uses", default=None)
 _name: contextvars.ContextVar[str | None] = contextvars.ContextVar("name", default=None)
+_recipe: contextvars.ContextVar[Any] = contextvars.ContextVar("recipe", default=None)
 # Part of jit's cache key, so that a function that was traced before is traced, and seen, again.
 _recording = jax.make_user_context(False)
 
@@ -46,12 +50,8 @@ _recording = jax.make_user_context(False)
 @contextlib.contextmanager
 def recording() -> Iterator[list[Use]]:
     uses: list[Use] = []
-    token = _uses.set(uses)
-    try:
-        with _recording(object()):
-            yield uses
-    finally:
-        _uses.reset(token)
+    with _setting(_uses, uses), _recording(object()):
+        yield uses
 
 
 @contextlib.contextmanager
@@ -66,6 +66,25 @@ def named(name: str) -> Iterator[None]:
         raise type(error)(f"{name}: {error}").with_traceback(error.__traceback__) from None
     finally:
         _name.reset(token)
+
+
+@contextlib.contextmanager
+def _setting(variable: contextvars.ContextVar[Any], value: Any) -> Iterator[None]:
+    token = variable.set(value)
+    try:
+        yield
+    finally:
+        variable.reset(token)
+
+
+def under(recipe: Any) -> contextlib.AbstractContextManager[None]:
+    """Attribute the uses in this block to `recipe`."""
+    return _setting(_recipe, recipe)
+
+
+def muted() -> contextlib.AbstractContextManager[None]:
+    """For the steps of a use that has been noted as a whole."""
+    return _setting(_uses, None)
 
 
 def name_of(q: Any) -> str | None:
@@ -83,7 +102,19 @@ def as_input[Q: Any](q: Q) -> Q:
 
 def record(q: Any, path: str, reason: str) -> None:
     """Note a use of the QTensor `q`."""
+    if is_recording():
+        _note(q.packed, name_of(q), q, q.scheme, path, reason)
+
+
+def record_prepared(array: jax.Array, scheme: Scheme) -> None:
+    reason = "a float weight that is rounded on each use, until it is converted"
+    _note(array, _name.get(), array, scheme, "prepared", reason)
+
+
+def _note(mark: Any, name: str | None, weight: Any, scheme: Scheme, path: str, reason: str) -> None:
     if (uses := _uses.get()) is not None:
         # This is only ever traced. As an effect, it is not pruned as dead code under grad.
-        jax.debug.print(f"{USE}{len(uses)} {{}}", q.packed)
-        uses.append(Use(name_of(q) or "(unnamed)", q.shape, q.scheme, path, reason))
+        jax.debug.print(f"{USE}{len(uses)} {{}}", mark)
+        uses.append(
+            Use(name or "(unnamed)", weight.shape, scheme, path, reason, True, _recipe.get())
+        )

@@ -153,7 +153,7 @@ def _multiply(
     *args: Any,
     **kwargs: Any,
 ) -> jax.Array:
-    with _usage.named(name):
+    with _usage.named(name), _usage.under(recipe):
         inputs, converted = None, isinstance(kernel, QTensor)
         if recipe.static:
             scheme = _recipe.activation_scheme(recipe, x.shape, ())

@@ -3,24 +3,20 @@
 import collections
 import contextlib
 import dataclasses
-import functools
-import types
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
-import numpy as np
 
-from jaxquant import _usage
-from jaxquant._qtensor import QTensor
-from jaxquant._tracing import sources
+from jaxquant import _trees, _usage
+from jaxquant._tracing import calls, sources, survey
 from jaxquant._usage import Use
 
 
 class Explanation(Sequence[Use]):
     """The uses of each quantized weight. It prints as a table, and `summary` folds that.
 
-    Each item has a `name`, `shape`, `scheme`, `path`, `reason` and `is_weight`.
+    Each item has a `name`, `shape`, `scheme`, `recipe`, `path`, `reason` and `is_weight`.
     """
 
     def __init__(self, uses: Sequence[Use]) -> None:
@@ -33,8 +29,18 @@ class Explanation(Sequence[Use]):
         return len(self._uses)
 
     def __repr__(self) -> str:
-        rows = [(u.name, str(u.shape), str(u.scheme), u.path, u.reason) for u in self._uses]
-        return _table([("weight", "shape", "scheme", "path", "why"), *rows]) if rows else _NONE
+        rows = [
+            (
+                u.name,
+                str(u.shape),
+                str((u.is_weight and u.recipe) or u.scheme or "-"),
+                u.path,
+                u.reason,
+            )
+            for u in self._uses
+        ]
+        header = "weight", "shape", "recipe or scheme", "path", "why"
+        return _table([header, *rows]) if rows else _NONE
 
     def summary(self) -> str:
         """One line for each path and reason, with the number of weights that share it."""
@@ -50,6 +56,7 @@ class Explanation(Sequence[Use]):
 
 
 _NONE = "No quantized weight is passed or used."
+_UNCHOSEN = "it could be quantized, and no rule chose it, or no data showed its use"
 
 
 def _table(rows: Sequence[Sequence[str]]) -> str:
@@ -60,6 +67,7 @@ def _table(rows: Sequence[Sequence[str]]) -> str:
 def explain(fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Explanation:
     """For each quantized weight in `fn(*args, **kwargs)`: which kernel it takes, or why none.
 
+    The float matrices beside those weights are listed too, each with the reason that it is float.
     `fn` is traced and not run, so arrays may be `jax.ShapeDtypeStruct`s. It may be a model, or a
     method of one. Arguments that are not arrays stay Python values.
 
@@ -69,38 +77,77 @@ def explain(fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Explanation:
     ('w', 'xla')
     """
     # A model has to be rebuilt inside the trace, or it could not update its state there.
-    while isinstance(fn, functools.partial):
-        args, kwargs = (*fn.args, *args), fn.keywords | kwargs
-        fn = fn.func
-    owner, method = (fn.__self__, fn.__func__) if isinstance(fn, types.MethodType) else (fn, None)
-    paths_and_leaves, tree = jax.tree.flatten_with_path(
-        (owner, args, kwargs), lambda node: isinstance(node, QTensor)
-    )
-    found = [(path, leaf) for path, leaf in paths_and_leaves if isinstance(leaf, QTensor)]
-    weights: dict[int, tuple[str, QTensor]] = {}
-    for name, (_, q) in zip(_names([path for path, _ in found]), found, strict=True):
-        weights.setdefault(id(q), (name, q))
-    leaves = dict(enumerate(leaf for _, leaf in paths_and_leaves))
-    kinds = QTensor | jax.Array | np.ndarray | jax.ShapeDtypeStruct
-    arrays = {i: leaf for i, leaf in leaves.items() if isinstance(leaf, kinds)}
+    call, method = calls.as_call(fn, args, kwargs)
+    packed = calls.Packed.of(call)
+    with _on_their_device(packed), _usage.recording() as notes:
+        jaxpr, _ = calls.trace(lambda own: calls.invoke(own.tree(), method) is None, packed)
 
-    def call(arrays: dict[int, Any]) -> None:
-        owner, args, kwargs = jax.tree.unflatten(tree, (leaves | arrays).values())
-        (owner if method is None else types.MethodType(method, owner))(*args, **kwargs)
-
-    with _on_their_device(arrays), _usage.recording() as notes:
-        jaxpr = jax.make_jaxpr(call)(arrays).jaxpr
+    leaves = jax.tree.leaves_with_path(call, _trees.is_weight)
+    skipped = _float_matrices(call, leaves)
+    found = [(path, leaf) for path, leaf in leaves if _trees.is_weight(leaf) or path in skipped]
+    weights: dict[int, tuple[str, Any]] = {}
+    for name, (_, leaf) in zip(calls.names([path for path, _ in found]), found, strict=True):
+        weights.setdefault(id(leaf), (name, leaf))
     inputs = [
-        (weights[id(array)][0],) if i == 0 and isinstance(array, QTensor) else ()  # The codes.
-        for array in arrays.values()
-        for i, _ in enumerate(jax.tree.leaves(array))
+        (weights[id(leaf)][0],) if i == 0 and id(leaf) in weights else ()  # The codes come first.
+        for _, leaf in leaves
+        for i, array in enumerate(jax.tree.leaves(leaf))
+        if calls.is_array(array)
     ]
     uses = _named(notes, jaxpr, inputs)
     used = {use.name for use in uses}
-    for name, q in weights.values():
-        if name not in used:
-            uses.append(Use(name, q.shape, q.scheme, "unused", "no operation reads it"))
-    return Explanation(list(dict.fromkeys(uses)))
+    floats = {}
+    for name, leaf in weights.values():
+        if name not in used and _trees.is_weight(leaf):
+            scheme = getattr(getattr(leaf, "codes", leaf), "scheme", None)
+            reason, recipe = "no operation reads it", getattr(leaf, "recipe", None)
+            uses.append(Use(name, leaf.shape, scheme, "unused", reason, recipe=recipe))
+        elif name not in used:
+            floats[name] = leaf.shape
+    return Explanation(list(dict.fromkeys(uses + _skipped(jaxpr, inputs, packed.arrays, floats))))
+
+
+def _float_matrices(call: calls.Call, leaves: Sequence[Any]) -> set[Any]:
+    """The paths of float parameters in the arguments that have a quantized weight too."""
+
+    def argument(path: Any) -> Any:
+        return path[:1] if path[0].idx == 0 else path[:2]
+
+    models = {argument(path) for path, leaf in leaves if _trees.is_weight(leaf)}
+    trees = jax.tree.leaves_with_path(
+        call, is_leaf=lambda path, _: path in models, is_leaf_takes_path=True
+    )
+    state = {
+        (*at, *path) for at, tree in trees if at in models for path in _trees.state_paths(tree)
+    }
+    return {
+        path
+        for path, leaf in leaves
+        if argument(path) in models
+        and survey.is_matrix(leaf)
+        and not any(path[:end] in state for end in range(len(path) + 1))
+        and not survey.is_vectors(_trees.name_of(path))
+    }
+
+
+def _skipped(
+    jaxpr: Any, inputs: Sequence[sources.Names], arrays: Sequence[Any], shapes: dict[str, Any]
+) -> list[Use]:
+    surveyor = survey.Surveyor(shapes)
+
+    def replay(arrays: Sequence[Any]) -> None:
+        pairs = zip(inputs, arrays, strict=True)
+        surveyor.run(
+            jaxpr, [survey.located(*n, a) if n and n[0] in shapes else a for n, a in pairs]
+        )
+
+    if shapes:
+        jax.eval_shape(replay, arrays)
+    verdicts = {name: surveyor.verdict(name) for name in shapes}
+    return [
+        Use(name, shapes[name], None, "float", why if isinstance(why, str) else _UNCHOSEN)
+        for name, why in verdicts.items()
+    ]
 
 
 def _named(notes: list[Use], jaxpr: Any, inputs: Sequence[sources.Names]) -> list[Use]:
@@ -121,22 +168,6 @@ def _named(notes: list[Use], jaxpr: Any, inputs: Sequence[sources.Names]) -> lis
         else:
             uses += [dataclasses.replace(note, name=name) for name in names or [note.name]]
     return uses
-
-
-def _names(paths: Sequence[Any]) -> list[str]:
-    """Paths within an argument, with the argument in front only where that tells them apart."""
-    names = []
-    for root, *keys in paths:
-        argument = "fn" if root.idx == 0 else jax.tree_util.keystr((keys.pop(0),), simple=True)
-        argument = f"argument {argument}" if root.idx == 1 else argument
-        if keys and keys[-1] == jax.tree_util.GetAttrKey("value"):
-            keys.pop()  # The value inside a Flax variable.
-        names.append((argument, jax.tree_util.keystr(tuple(keys), simple=True, separator="/")))
-    counts = collections.Counter(path for _, path in names)
-    return [
-        path if path and counts[path] == 1 else f"{argument}/{path}".rstrip("/")
-        for argument, path in names
-    ]
 
 
 @contextlib.contextmanager

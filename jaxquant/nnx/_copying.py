@@ -15,11 +15,11 @@ from jaxquant import _inputs
 type Nodes = dict[tuple[Any, ...], Any]
 
 
-def nodes(model: nnx.Module) -> Nodes:
-    return {path: node for path, node in nnx.iter_graph(model) if _is_node(node)}
+def nodes(model: Any) -> Nodes:
+    return {path: node for path, node in nnx.iter_graph(model) if is_node(node)}
 
 
-def _is_node(value: Any) -> bool:
+def is_node(value: Any) -> bool:
     return isinstance(value, nnx.Pytree | nnx.Variable)
 
 
@@ -30,11 +30,16 @@ def clone[M: nnx.Module](model: M) -> M:
     return copy
 
 
-def rebind(model: nnx.Module, old: Nodes) -> None:
+def rebind(model: Any, old: Nodes) -> None:
     """Point the functions that `model` stores from `old` nodes to those now at their paths."""
     new = nodes(model)
     successors = {id(node): new[path] for path, node in old.items() if path in new}
     _map_attributes(model, lambda name, leaf: _Rebinder(successors, name).visit(leaf))
+
+
+def replace(model: nnx.Module, successors: dict[int, Any]) -> None:
+    """Wherever `model` holds a node whose `id` is a key, put its successor."""
+    _map_attributes(model, lambda _, leaf: successors.get(id(leaf), leaf))
 
 
 def separate_arrays(copy: nnx.Module, original: nnx.Module) -> None:
@@ -75,7 +80,7 @@ def _map_leaves(fn: Callable[[Any], Any], tree: Any) -> Any:
     if isinstance(tree, dict):  # JAX sorts keys, which changes their order, or fails.
         changed = {k: new for k, v in tree.items() if (new := _map_leaves(fn, v)) is not v}
         return tree | changed if changed else tree
-    leaves, structure = jax.tree.flatten(tree, lambda x: _is_node(x) or isinstance(x, dict))
+    leaves, structure = jax.tree.flatten(tree, lambda x: is_node(x) or isinstance(x, dict))
     new = [_map_leaves(fn, leaf) if isinstance(leaf, dict) else fn(leaf) for leaf in leaves]
     same = all(a is b for a, b in zip(leaves, new, strict=True))
     return tree if same else jax.tree.unflatten(structure, new)
@@ -89,7 +94,7 @@ class _Rebinder:
         self.open: set[int] = set()  # A recursive function captures itself.
 
     def visit(self, value: Any) -> Any:
-        if _is_node(value):
+        if is_node(value):
             return self.successors.get(id(value), value)
         if not callable(value) or isinstance(value, type) or id(value) in self.open:
             return value

@@ -59,7 +59,7 @@ def _multiply(hook: Hook, args: tuple[Any, ...], kwargs: dict[str, Any]) -> jax.
     product, learned, running = contents(hook)
     at = int(isinstance(args[0], str))  # einsum's subscripts stand before its operands.
     (x, weight), recipe, inputs = args[at : at + 2], product.plan.recipe, None
-    with _usage.named(product.name):
+    with _usage.named(product.name), _usage.under(recipe):
         weight = _operand(weight, x.dtype, product, learned)
         if running is not None:
             _require_values(running.current())
@@ -111,14 +111,15 @@ class QuantizedEmbed(nnx.Embed):
     def __call__(self, inputs: jax.Array, out_sharding: Any = None) -> jax.Array:
         product, learned, _ = contents(self.product)
         [table] = self.promote_dtype((self.embedding[...],), dtype=self.dtype, inexact=False)
-        with _usage.named(product.name):
+        with _usage.named(product.name), _usage.under(product.plan.recipe):
             if not jnp.issubdtype(inputs.dtype, jnp.integer):
                 raise ValueError(f"ids must be integers, got {inputs.dtype}.")
             weight = _operand(table, self.dtype or table.dtype, product, learned)
             if isinstance(weight, QTensor):
-                _usage.record(weight, "lookup", "only the rows that are asked for are dequantized")
+                _usage.record(weight, "lookup", _usage.LOOKUP)
                 rows = dequantization.take_rows(weight, inputs)
                 return products.placed(rows, out_sharding)
+            _usage.record_prepared(weight.array, weight.plan.scheme)
             mode = "clip" if self.num_embeddings == 1 else "fill"  # As Flax treats ids.
             rows_at = weight.astype(weight.dtype).at[inputs]
             return rows_at.get(mode=mode, out_sharding=out_sharding)

@@ -109,7 +109,7 @@ def check_stack(layer: Any, name: str, plan: Plan, stack: Shape) -> None:
         warnings.warn(
             f"{name}: shape {shape} does not show along which axis its layers are stacked. It is "
             "taken to be the first, and results are wrong if it is another.",
-            stacklevel=4,
+            stacklevel=6,
         )
 
 
@@ -125,8 +125,8 @@ def _check_promotion(layer: Any, plan: Plan, dtype: Any) -> None:
         _layer_products.check_promotion(promote, (x, weight, layer.bias))
 
 
-def make_ready(layer: Any, plan: Plan, dtype: Any) -> None:
-    """Make a float layer pass its weight, float or quantized, to a hook as it is."""
+def check_hooks(layer: Any, plan: Plan, dtype: Any) -> None:
+    """Refuse a float layer whose own hooks do what ours cannot."""
     slot = _slot(layer)
     if hook_of(layer) not in (None, *slot.plain) or getattr(layer, "dot_general_cls", None):
         raise ValueError(
@@ -134,6 +134,11 @@ def make_ready(layer: Any, plan: Plan, dtype: Any) -> None:
             "or keep this weight in float with a rule that maps it to None."
         )
     _check_promotion(layer, plan, dtype)
+
+
+def make_ready(layer: Any, plan: Plan, dtype: Any) -> None:
+    """Make a float layer pass its weight, float or quantized, to a hook as it is."""
+    check_hooks(layer, plan, dtype)
     layer.promote_dtype = _hooks.PromoteDtype(layer.promote_dtype)
     if isinstance(layer, nnx.Embed):
         object.__setattr__(layer, "__class__", _hooks.embed_class(type(layer)))

@@ -8,10 +8,22 @@ from typing import Any
 from flax import nnx
 
 from jaxquant import _ranges, _usage, _weights
+from jaxquant._qtensor import QTensor
 from jaxquant._ranges import Range
 from jaxquant._recipe import Recipe, Rules, for_serving
+from jaxquant._tracing import choosing, observing, params, survey
+from jaxquant._trees import PreparedWeight
 from jaxquant._weights import Learned, Plan
-from jaxquant.nnx import _copying, _hooks, _layers, _observing, _reading, _selection, _variables
+from jaxquant.nnx import (
+    _copying,
+    _direct,
+    _hooks,
+    _layers,
+    _observing,
+    _reading,
+    _selection,
+    _variables,
+)
 from jaxquant.nnx._observing import Forward
 from jaxquant.nnx._running import FakeQuantize, RunningRange
 from jaxquant.nnx._selection import Weight
@@ -23,14 +35,16 @@ def quantize_model[M: nnx.Module](
     """A copy of `model` with quantized weights, which is called as the original is.
 
     It covers the weights of Linear, LinearGeneral, Einsum, Conv and Embed layers, and so attention
-    and recurrent cells, also where they are shared or stacked. Biases and norms stay float.
+    and recurrent cells, also where they are shared or stacked. Given `data`, it also covers the
+    parameters that the model's own methods multiply by. Biases and norms stay float.
 
     Args:
         model: an NNX model. It is left as it was.
         recipe: a `Recipe`, its name, or a dict from glob to either or to None. Globs match whole
             paths such as "layers/0/q_proj/kernel". The first match wins, and the rest stays float.
-        data: batches, on which a recipe with `static=True` finds the range of each layer's input.
-            They are read once, one at a time, by the float model in evaluation mode.
+        data: batches, which are read once, one at a time, by the float model in evaluation mode
+            under jit. The first shows how parameters are used, and a recipe with `static=True`
+            finds the range of each layer's input on all.
         forward: `forward(model, batch)` runs the model. The default is `model(batch)`.
 
     >>> model = nnx.Sequential(nnx.Linear(256, 64, rngs=nnx.Rngs(0)), nnx.relu)
@@ -39,7 +53,7 @@ def quantize_model[M: nnx.Module](
     (8576, (1, 64))
     """
     with _copy_of(model, "quantize_model") as model:
-        chosen = _selection.select(model, recipe)
+        chosen, data = _select(model, recipe, data, forward)
         for weight, rule in chosen:
             if rule.static and data is None:
                 raise ValueError(
@@ -47,9 +61,7 @@ def quantize_model[M: nnx.Module](
                     "find the range of its input. Without static, each call finds its own scales."
                 )
         fixed = [(weight, for_serving(rule)) for weight, rule in chosen]
-        install(model, fixed, data, forward)
-        for weight, _ in chosen:
-            _freeze(weight)
+        install(model, fixed, data, forward, frozen=True)
     return model
 
 
@@ -69,8 +81,8 @@ def prepare[M: nnx.Module](
     (256, 64)
     """
     with _copy_of(model, "prepare") as model:
-        chosen = _selection.select(model, recipe)
-        _reading.warn_of_direct_reads(model, [weight for weight, _ in chosen])
+        chosen, data = _select(model, recipe, data, forward)
+        _reading.warn_of_direct_reads(model, [weight for weight, _ in chosen if weight.layers])
         install(model, chosen, data, forward)
     return model
 
@@ -89,17 +101,35 @@ def convert[M: nnx.Module](model: M) -> M:
         ranges = [
             (path, node) for path, node in nnx.iter_graph(model) if isinstance(node, FakeQuantize)
         ]
-        if not weights and not ranges:
+        leaves = _direct.leaves(model).items()
+        direct = {name: leaf for name, leaf in leaves if isinstance(leaf, PreparedWeight)}
+        if not weights and not ranges and not direct:
             raise ValueError(
                 f"This {type(model).__name__} has no prepared layer to convert. Call "
                 "jq.nnx.prepare first, or jq.nnx.quantize_model to quantize without training."
             )
         for weight in weights:
             _freeze(weight)
+        _direct.attach(model, params.convert_params(direct) if direct else {})
         for path, layer in ranges:
             with _usage.named("/".join(map(str, path)) or "FakeQuantize"):
                 layer.seen = _ranges.final(layer.current()).seen
     return model
+
+
+def _select(
+    model: nnx.Module, rules: Rules, data: Iterable[Any] | None, forward: Forward | None
+) -> tuple[list[tuple[Weight, Recipe]], Iterable[Any] | None]:
+    """The chosen weights, and all of `data`, of which a trace may have needed the first batch."""
+
+    def find(weights: list[Weight]) -> dict[str, survey.Role | str]:
+        nonlocal data
+        first, data = observing.batches(data)
+        fn, arrays = _observing.as_function(model, weights, forward)
+        return survey.survey(fn, arrays, [weight.name for weight in weights], first)
+
+    chosen = _selection.select(model, rules, None if data is None else find, stacklevel=4)
+    return chosen, data
 
 
 def install(
@@ -107,38 +137,66 @@ def install(
     chosen: list[tuple[Weight, Recipe]],
     data: Iterable[Any] | None = None,
     forward: Forward | None = None,
+    *,
+    frozen: bool = False,
 ) -> None:
-    """Prepare the layers of the chosen weights, in place."""
-    plans = []
-    for weight, recipe in chosen:
-        # A table that is also a Linear's kernel is laid out for that product.
-        layer, role = min(weight.layers, key=lambda use: isinstance(use[0], nnx.Embed))
-        array = weight.variable.get_value()
-        # Flax goes by the array too, which may have been replaced by one of another size.
-        plan = Plan(recipe, array.shape if array.ndim == len(role.shape) else role.shape, role.axes)
-        with _usage.named(weight.name):
-            stack = plan.stack_of(array)
-            _layers.check_stack(layer, weight.name, plan, stack)
-        plans.append((weight, plan, stack))
-    static = [
-        (layer, weight.name, stack)
-        for weight, plan, stack in plans
-        for layer, _ in weight.layers
-        if plan.recipe.static
-    ]
-    ranges: dict[int, Range] = {id(layer): _ranges.empty((), stack) for layer, _, stack in static}
-    if static and data is not None:
-        ranges = _observing.observe(model, static, data, forward)
-    fixed = True if static and _is_evaluating(model) else None
-    for weight, plan, stack in plans:
-        learned = Learned(*(None if v is None else nnx.Param(v) for v in plan.initial(stack)))
+    """Prepare the chosen weights in place, or with `frozen` give them codes."""
+    plans = {weight.name: _plan(weight, recipe) for weight, recipe in chosen}
+    weights = [weight for weight, _ in chosen]
+    fn, arrays = _observing.as_function(model, weights, forward)
+    tables = [weight.name for weight in weights if _is_table(weight)]
+    choices = choosing.choose(fn, arrays, plans, data, frozen=frozen, tables=tables)
+    fixed = True if any(p.recipe.static for p in plans.values()) and _is_evaluating(model) else None
+    direct = {}
+    for weight in weights:
+        plan, choice = plans[weight.name], choices[weight.name]
+        if weight.direct:
+            direct[weight.name] = params.as_leaf(arrays[weight.name], plan, choice)
+            continue
+        _hook(weight, plan, choice.inputs, fixed)
+        if frozen:
+            _freeze(weight, choice.codes)
+    _direct.attach(model, direct)
+
+
+def _plan(weight: Weight, recipe: Recipe) -> Plan:
+    array = weight.variable.get_value()
+    if weight.direct:
+        return weight.direct.plan(recipe, array.shape)
+    # A table that is also a Linear's kernel is laid out for that product.
+    layer, role = min(weight.layers, key=lambda use: isinstance(use[0], nnx.Embed))
+    # Flax goes by the array too, which may have been replaced by one of another size.
+    plan = Plan(recipe, array.shape if array.ndim == len(role.shape) else role.shape, role.axes)
+    with _usage.named(weight.name):
+        _layers.check_stack(layer, weight.name, plan, plan.stack_of(array))
         for layer, _ in weight.layers:
-            running = None
-            if plan.recipe.static:
-                running = RunningRange(ranges[id(layer)], use_running_average=fixed)
-            with _usage.named(weight.name):
-                _layers.make_ready(layer, plan, weight.variable.dtype)
-            _layers.set_hook(layer, weight.name, plan, learned, running, frozen=False)
+            _layers.check_hooks(layer, plan, array.dtype)
+    return plan
+
+
+def _is_table(weight: Weight) -> bool:
+    if weight.direct:
+        return weight.direct.is_table
+    return all(isinstance(layer, nnx.Embed) for layer, _ in weight.layers)
+
+
+def _hook(weight: Weight, plan: Plan, inputs: Range | None, fixed: bool | None) -> None:
+    stack = plan.stack_of(weight.variable)
+    learned = Learned(*(None if v is None else nnx.Param(v) for v in plan.initial(stack)))
+    for layer, _ in weight.layers:
+        running = None
+        if plan.recipe.static:
+            initial = _ranges.empty((), stack) if inputs is None else _per_layer(inputs, stack)
+            running = RunningRange(initial, use_running_average=fixed)
+        with _usage.named(weight.name):
+            _layers.make_ready(layer, plan, weight.variable.dtype)
+        _layers.set_hook(layer, weight.name, plan, learned, running, frozen=False)
+
+
+def _per_layer(inputs: Range, stack: tuple[int, ...]) -> Range:
+    """A layer has one scale for all the entries of its batch axes."""
+    low, high, seen = (end.reshape(*stack, -1) for end in inputs)
+    return Range(low.min(-1), high.max(-1), seen.max(-1))
 
 
 def _is_evaluating(model: nnx.Module) -> bool:
@@ -153,14 +211,15 @@ def _is_evaluating(model: nnx.Module) -> bool:
     return bool(modes) and all(modes)
 
 
-def _freeze(weight: Weight) -> None:
-    """Give the prepared layers of `weight` its codes in its place."""
+def _freeze(weight: Weight, q: QTensor | None = None) -> None:
+    """Give the prepared layers of `weight` codes in its place: `q`, or those that they round to."""
     first = weight.layers[0][0]
     product, learned, _ = _hooks.contents(_layers.hook_of(first))
     plan = product.plan
     mask = _layers.mask_of(first)
     with _usage.named(weight.name):
-        q = _weights.quantize_weight(weight.variable.get_value(), plan, learned, mask)
+        if q is None:
+            q = _weights.quantize_weight(weight.variable.get_value(), plan, learned, mask)
         variable = _variables.in_place_of(weight.variable, q, weight.name)
         plan = dataclasses.replace(plan, recipe=for_serving(plan.recipe))
         for layer, role in weight.layers:

@@ -1,8 +1,7 @@
 """Finding a model's weights, and the recipe that the rules give each."""
 
 import dataclasses
-import math
-import warnings
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
@@ -11,23 +10,31 @@ from flax import nnx
 
 from jaxquant import _recipe
 from jaxquant._recipe import Recipe
+from jaxquant._tracing import survey
+from jaxquant.nnx import _direct_weights, _reading
 from jaxquant.nnx._hooks import contents
 from jaxquant.nnx._layers import Role, hook_of, is_hooked, mask_of, role_of
 from jaxquant.nnx._variables import Quantized
 
-_LARGE = 2**16
 _KINDS = "Linear, LinearGeneral, Einsum, Conv or Embed"
 _PREPARED = "it is already prepared, and jq.nnx.convert gives it its codes"
+_SHARED = "it is shared with a module that would use it as a float array, which takes data="
+_UNOWNED = f"no {_KINDS} layer owns it, and there is no data= to show its use"
 
 
 @dataclasses.dataclass
 class Weight:
-    """A variable, with every path that reaches it and every layer that multiplies by it."""
+    """A variable, with every path that reaches it and every layer that multiplies by it.
+
+    One that the model's methods use directly has the role that a trace found, and no layers.
+    """
 
     variable: Any
     paths: list[str]
     layers: list[tuple[Any, Role]] = dataclasses.field(default_factory=list)
     obstacle: str | None = None
+    keys: list[tuple[Any, ...]] = dataclasses.field(default_factory=list)
+    direct: survey.Role | None = None
 
     @property
     def name(self) -> str:
@@ -38,45 +45,70 @@ class Weight:
         return any(is_hooked(layer) for layer, _ in self.layers)
 
 
-def select(model: nnx.Module, rules: _recipe.Rules) -> list[tuple[Weight, Recipe]]:
-    """The weights to quantize. A shared one follows the first rule that matches any path to it."""
+type Finder = Callable[[list[Weight]], Mapping[str, survey.Role | str]]
+
+
+def select(
+    model: nnx.Module, rules: _recipe.Rules, find: Finder | None = None, stacklevel: int = 3
+) -> list[tuple[Weight, Recipe]]:
+    """The weights to quantize. A shared one follows the first rule that matches any path to it.
+
+    `find` traces the model, and so tells which parameters its methods use directly.
+    """
     weights = _weights(model)
     if not weights:
         raise ValueError(f"This {type(model).__name__} has no parameters to quantize.")
     matches = _recipe.match(rules, [path for weight in weights for path in weight.paths])
-    chosen, left = [], []
-    globs = set()
+    ruled = []
     for weight in weights:
         found = [matches[path] for path in weight.paths if path in matches]
         rule = min(found, key=lambda rule: rule.rank, default=None)
-        if rule is None or rule.recipe is None:
-            continue
-        obstacle = weight.obstacle or (weight.hooked and _PREPARED)
-        if obstacle:
+        if rule is not None and rule.recipe is not None:
+            ruled.append((weight, rule.recipe, rule.glob))
+    reasons = _find_direct(model, [weight for weight, *_ in ruled], find)
+    for weight, *_ in ruled:
+        if obstacle := weight.obstacle or (weight.hooked and _PREPARED):
             raise ValueError(
                 f"{weight.name}: {obstacle}. To leave it as it is, put the rule "
                 f"{weight.name!r}: None first."
             )
-        globs.add(rule.glob)
-        if weight.layers:
-            chosen.append((weight, rule.recipe))
-        elif _is_large_matrix(weight):
-            left.append(weight.name)
 
-    for glob in sorted(globs):
-        if not any(_recipe.matches(glob, path) for w in weights if w.layers for path in w.paths):
+    paths = [path for weight in weights if weight.layers or weight.direct for path in weight.paths]
+    for glob in sorted({glob for *_, glob in ruled}):
+        if not any(_recipe.matches(glob, path) for path in paths):
             raise ValueError(
                 f"{glob!r} matches no weight of a {_KINDS} layer, so it would quantize nothing. "
-                "Biases, norms and other parameters stay float."
+                "Biases and norms stay float, and other parameters unless data= shows a product."
+                + survey.quoted(reasons, glob)
             )
-    if left:
-        warnings.warn(
-            f"These large parameters stay in float, because no {_KINDS} layer owns them: "
-            f"{', '.join(left[:5])}{', ...' * (len(left) > 5)}. A rule that maps them to None "
-            "silences this.",
-            stacklevel=3,
-        )
-    return chosen
+    survey.warn_of_floats(reasons, {w.name: w.variable for w in weights}, stacklevel + 1)
+    return [(weight, recipe) for weight, recipe, _ in ruled if weight.layers or weight.direct]
+
+
+def _find_direct(model: nnx.Module, weights: list[Weight], find: Finder | None) -> dict[str, str]:
+    """Give the weights that methods use their roles. The result says why others have no layer."""
+    unowned = [w for w in weights if not w.layers and not w.obstacle and _is_matrix(w.variable)]
+    if find is None:
+        return {weight.name: _UNOWNED for weight in unowned}
+    owned = [
+        weight
+        for weight in weights
+        if weight.layers
+        and weight.obstacle in (None, _SHARED)
+        and not weight.hooked
+        and all(mask_of(layer) is None for layer, _ in weight.layers)
+    ]
+    read = _reading.direct_reads(model, owned)
+    candidates = unowned + [w for w in owned if w.obstacle or w.name in read]
+    roles = find(candidates) if candidates else {}
+    for weight in candidates:
+        if isinstance(role := roles[weight.name], survey.Role):
+            weight.direct, weight.layers, weight.obstacle = role, [], None
+    return {weight.name: str(roles[weight.name]) for weight in unowned if not weight.direct}
+
+
+def _is_matrix(variable: Any) -> bool:
+    return not isinstance(variable, nnx.LoRAParam) and survey.is_matrix(variable.get_value())
 
 
 def prepared(model: nnx.Module) -> list[Weight]:
@@ -95,12 +127,6 @@ def prepared(model: nnx.Module) -> list[Weight]:
     return weights
 
 
-def _is_large_matrix(weight: Weight) -> bool:
-    shape = getattr(weight.variable, "shape", ())
-    exempt = isinstance(weight.variable, nnx.LoRAParam) or weight.name.endswith(("bias", "scale"))
-    return len(shape) > 1 and math.prod(shape) >= _LARGE and not exempt
-
-
 def _weights(model: nnx.Module) -> list[Weight]:
     nodes = dict(nnx.iter_graph(model))
     aliases = {paths[0]: paths for paths in nnx.find_duplicates(model)}
@@ -111,12 +137,12 @@ def _weights(model: nnx.Module) -> list[Weight]:
             return [()]
         return [(*up, own[-1]) for own in aliases.get(path, [path]) for up in every_path(own[:-1])]
 
-    weights = []
+    weights, direct = [], {id(variable) for _, variable, *_ in _direct_weights.entries(model)}
     for path, node in nodes.items():
         if not isinstance(node, nnx.Variable | jax.Array | np.ndarray):
             continue
         paths = every_path(path)
-        weight = Weight(node, ["/".join(map(str, p)) for p in paths])
+        weight = Weight(node, ["/".join(map(str, p)) for p in paths], keys=paths)
         holders = aliases.get(path, [path])
         for *parent, attribute in holders:
             layer = nodes.get(tuple(parent))
@@ -127,10 +153,12 @@ def _weights(model: nnx.Module) -> list[Weight]:
         above = [nodes.get(p[:i]) for p in paths for i in range(len(p))]
         if isinstance(node, Quantized):
             weight.obstacle = "it is already quantized, and only the float model can be quantized"
+        elif id(node) in direct:
+            weight.obstacle = _PREPARED
         elif not isinstance(node, nnx.Variable):
             weight.obstacle = "it is a plain array, and has to be in an nnx.Param"
         elif weight.layers and len(weight.layers) < len(holders):
-            weight.obstacle = "it is shared with a module that would use it as a float array"
+            weight.obstacle = _SHARED
         elif weight.layers and any(isinstance(n, nnx.WeightNorm | nnx.SpectralNorm) for n in above):
             weight.obstacle = "WeightNorm or SpectralNorm rewrites it on each call"
         elif len(holders) > 1 and any(mask_of(layer) is not None for layer, _ in weight.layers):

@@ -1,13 +1,23 @@
 """The variable that holds a quantized weight."""
 
+import contextlib
 import dataclasses
 from typing import Any
 
+import jax
 from flax import nnx
 
-from jaxquant._ops import choice
+from jaxquant import _weights
+from jaxquant._ops import choice, meshes
 from jaxquant._ops.dequantization import dequantize
 from jaxquant._qtensor import QTensor
+
+_as_floats = jax.make_user_context(False)
+
+
+def direct_reads(as_floats: bool) -> contextlib.AbstractContextManager[Any]:
+    """Whether directly used parameters read as dequantized, for a method that cannot be traced."""
+    return _as_floats(as_floats)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,7 +39,35 @@ class Quantized(nnx.Variable[QTensor]):
         value, path = super().get_value(**options), self.get_metadata().get("quantized_from")
         if path is None or not isinstance(value, QTensor):
             return value
-        return dataclasses.replace(value, _name=path.text)
+        value = dataclasses.replace(value, _name=path.text)
+        if _as_floats.value and self.has_metadata("direct"):
+            return dequantize(value, implementation=choice.lenient())
+        return value
+
+    def set_value(self, value: Any, **options: Any) -> None:
+        super().set_value(self._for_each_leaf(value), **options)
+
+    def replace(self, *args: Any, **options: Any) -> Any:  # type: ignore[override]
+        return super().replace(*map(self._for_each_leaf, args), **options)
+
+    def _for_each_leaf(self, value: Any) -> Any:
+        """Flax derives one spec or one sharded shape from a variable. A QTensor needs several."""
+        q = self.get_raw_value()
+        if not isinstance(value, jax.P | jax.ShapeDtypeStruct) or not isinstance(q, QTensor):
+            return value
+        present = meshes.placement(q.packed)
+        if isinstance(value, jax.P):
+            mesh = self.get_metadata("mesh", None) or (
+                present.mesh if present else meshes.mesh_of()
+            )
+            # Without rules, the names may be logical ones that no mesh has.
+            names = sum(meshes.as_split(value, len(value)), ())
+            return q.partition_specs(value, mesh if set(names) <= set(mesh.axis_names) else None)
+        if (sharding := meshes.placement(value)) is None or value.shape != q.shape:
+            return value
+        abstract = jax.tree.map(_abstract, q)
+        known = present is not None and (present.mesh.explicit_axes or not sharding.spec)
+        return abstract if known else _weights.placed(abstract, sharding)
 
     def __array__(self, *args: Any, **kwargs: Any) -> Any:
         return self.get_value().__array__(*args, **kwargs)
@@ -45,12 +83,18 @@ class Quantized(nnx.Variable[QTensor]):
             return dequantize(value, implementation="xla")[key]
 
 
-def in_place_of(variable: nnx.Variable[Any], q: QTensor, name: str) -> Quantized:
+def _abstract(leaf: Any) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=meshes.placement(leaf))
+
+
+def in_place_of(variable: nnx.Variable[Any], q: QTensor, name: str, **metadata: Any) -> Quantized:
     """With the float variable's metadata, except what acts on its array."""
     kept: dict[str, Any] = {
         key: value
         for key, value in variable.get_metadata().items()
-        if not key.startswith("on_") and "sharding" not in key and key not in ("mesh", "layout")
+        if not key.startswith("on_") and key not in ("eager_sharding", "layout")
     }
-    kept.update(ref=False, hijax=False, quantized_from=_Path(name))
+    kept.update(ref=False, hijax=False, quantized_from=_Path(name), **metadata)
+    if "out_sharding" in kept:
+        kept["eager_sharding"] = False  # Flax would give every leaf the float weight's spec.
     return Quantized(q, **kept)

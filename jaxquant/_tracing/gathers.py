@@ -1,0 +1,102 @@
+"""A gather that picks whole rows or matrices of a weight, as indexing that codes can follow."""
+
+import dataclasses
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxquant._contraction import Axes
+from jaxquant._ops import dequantization, products
+from jaxquant._qtensor import QTensor
+from jaxquant._tracing.views import View, bind
+
+
+class Gather:
+    """It takes one element along the axes `picked` of its operand, and all along those `kept`."""
+
+    def __init__(self, equation: Any, indices: Any) -> None:
+        self.equation, self.indices = equation, indices
+        self.numbers = numbers = equation.params["dimension_numbers"]
+        self.shape, self.sizes = equation.invars[0].aval.shape, equation.params["slice_sizes"]
+        self.dropped = (*numbers.collapsed_slice_dims, *numbers.operand_batching_dims)
+        axes = range(len(self.shape))
+        self.kept: Axes = tuple(
+            a for a in axes if self.sizes[a] == self.shape[a] and a not in self.dropped
+        )
+        self.picked: Axes = tuple(a for a in axes if a not in self.kept)
+        if not self.picked or any(self.sizes[a] != 1 for a in self.picked):
+            raise ValueError("a gather takes windows of it, and not whole rows")
+
+    @property
+    def is_lookup(self) -> bool:
+        """Rows are a layer's output. Matrices, such as experts, are still weights."""
+        return sum(self.shape[axis] > 1 for axis in self.kept) < 2
+
+    def rows(self, view: View) -> jax.Array:
+        """The float result, for which only what is picked is dequantized."""
+        if not isinstance(view.value, QTensor):
+            return bind(self.equation, view.value, self.indices).astype(view.dtype)
+        table = view.value.astype(view.dtype).transpose(self.picked + self.kept)
+        key = [self._term(axis) for axis in self.picked]
+        if len(key) == 1 and table.ndim == 2:
+            rows = dequantization.take_rows(table, key[0])
+        else:
+            rows = dequantization.dequantize(table[tuple(key)], implementation="xla")
+        if self._fills:
+            inside = self._inside().reshape(self.indices.shape[:-1] + (1,) * len(self.kept))
+            rows = jnp.where(inside, rows, self.equation.params["fill_value"])
+        sharding = self.equation.outvars[0].aval.sharding
+        return products.placed(self._arranged(rows), sharding if any(sharding.spec) else None)
+
+    def matrices(self, view: View) -> View:
+        view = view.transpose(self.picked + self.kept)
+        view = view.index([self._term(axis) for axis in self.picked])
+        if self._fills:
+            view = self._filled(view)
+        return self._arranged(view)
+
+    def _filled(self, view: View) -> View:
+        fill = self.equation.params["fill_value"]
+        inside = self._inside().reshape(self.indices.shape[:-1] + (1,) * len(self.kept))
+
+        def codes(q: QTensor) -> QTensor:
+            if (
+                not math.isnan(fill)
+                or np.broadcast_shapes(q.scale.shape, inside.shape) != q.scale.shape
+            ):
+                raise ValueError(
+                    'a gather fills it where an index is out of range: use mode="clip"'
+                )
+            return dataclasses.replace(q, scale=jnp.where(inside, q.scale, jnp.nan))
+
+        return view.moved(codes, lambda array: jnp.where(inside, array, fill), lambda array: array)
+
+    @property
+    def _fills(self) -> bool:
+        return self.equation.params["mode"] == lax.GatherScatterMode.FILL_OR_DROP
+
+    def _inside(self) -> jax.Array:
+        limits = np.array([self.shape[a] - self.sizes[a] for a in self.numbers.start_index_map])
+        return ((self.indices >= 0) & (self.indices <= limits.astype(np.int32))).all(-1)
+
+    def _term(self, axis: int) -> jax.Array:
+        numbers, batch = self.numbers, self.indices.shape[:-1]
+        if axis in numbers.operand_batching_dims:
+            along = numbers.start_indices_batching_dims[numbers.operand_batching_dims.index(axis)]
+            return lax.broadcasted_iota(jnp.int32, batch, along)
+        if axis not in numbers.start_index_map:
+            return jnp.zeros(batch, jnp.int32)
+        ids = jnp.asarray(self.indices)[..., numbers.start_index_map.index(axis)]
+        return jnp.clip(ids.astype(jnp.int32), 0, self.shape[axis] - 1)
+
+    def _arranged[T: Any](self, taken: T) -> T:
+        """From the indices' axes and then the kept ones, to the order of the gather's result."""
+        offsets = self.numbers.offset_dims
+        sizes = [size for axis, size in enumerate(self.sizes) if axis not in self.dropped]
+        taken = taken.reshape((*self.indices.shape[:-1], *sizes))
+        places = [axis for axis in range(len(taken.shape)) if axis not in offsets] + list(offsets)
+        return taken.transpose(np.argsort(places).tolist())

@@ -1,0 +1,105 @@
+"""Gathering statistics of the inputs that weights are multiplied by, over a stream of batches."""
+
+import functools
+import itertools
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxquant import _ranges, _usage
+from jaxquant._ranges import Range
+from jaxquant._tracing import calls, replay, survey
+from jaxquant._tracing.observers import Layout, Observed, Observer, Sharing, Statistic
+from jaxquant._tracing.survey import Arrays, Function
+from jaxquant._weights import Plan
+
+
+def batches(data: Any) -> tuple[Any, Iterator[Any]]:
+    """The first batch, and all of them."""
+    if isinstance(data, Mapping | str) or not any(
+        hasattr(data, a) for a in ("__iter__", "__len__")
+    ):
+        raise TypeError(
+            f"data must be an iterable of batches, got {type(data).__name__}. For one, pass [x]."
+        )
+    rest = iter(data)
+    for first in rest:
+        return first, itertools.chain([first], rest)
+    raise ValueError("data gave no batches. If it is an iterator that was used up, make a new one.")
+
+
+def observe(
+    fn: Function,
+    arrays: Arrays,
+    wanted: Mapping[str, tuple[Plan, Statistic]],
+    data: Iterable[Any],
+) -> dict[str, Observed | None]:
+    """Each wanted weight's statistic over `fn(arrays, batch)`, or None if no product reaches it.
+
+    `arrays` is any pytree's leaves by name. Weights that multiply the same input get one result.
+    """
+    layouts = {
+        name: Layout(plan, statistic, arrays[name]) for name, (plan, statistic) in wanted.items()
+    }
+
+    def replayed(engine: replay.Replay, packed: calls.Packed) -> None:
+        survey.run(engine, survey.without_result(fn), *packed.tree(), wanted)
+
+    @functools.partial(jax.jit, donate_argnums=0, static_argnums=2)
+    def step(totals: Any, packed: calls.Packed, leaders: tuple[str, ...]) -> Any:
+        engine = Observer(layouts, dict(zip(leaders, totals, strict=True)))
+        replayed(engine, packed)
+        return [engine.state[name] for name in leaders]
+
+    known: dict[Any, list[tuple[str, ...]]] = {}
+    totals: dict[tuple[str, ...], Observed] = {}
+    for batch in batches(data)[1]:
+        packed = calls.Packed.of((dict(arrays), batch))
+        signature = packed.rest, tuple((a.shape, a.dtype) for a in packed.arrays)
+        if signature not in known:
+            sharing = Sharing(layouts)
+            jax.eval_shape(functools.partial(replayed, sharing), packed)
+            known[signature] = sharing.groups()
+        groups = known[signature]
+        before = [totals.pop(g) if g in totals else layouts[g[0]].zeros() for g in groups]
+        after = step(before, packed, tuple(group[0] for group in groups))
+        # Without waiting, every batch could be in flight, and in memory, at once.
+        totals.update(zip(groups, jax.block_until_ready(after), strict=True))
+
+    results: dict[str, Observed | None] = dict.fromkeys(wanted)
+    for group, total in totals.items():
+        for name in group:
+            earlier = results[name]
+            results[name] = total if earlier is None else layouts[name].merge(earlier, total)
+    return results
+
+
+def _extremes(x: jax.Array) -> jax.Array:
+    low, high, _ = _ranges.of_batch(x)
+    return jnp.stack([-low, high])
+
+
+EXTREMES = Statistic(_extremes, jnp.maximum, by_column=False)
+
+
+def as_range(name: str, observed: Observed | None) -> Range:
+    """The range of each stacked layer or batch entry. One that had no token takes that of all."""
+    with _usage.named(name):
+        if observed is None or not (observed.tokens + observed.skipped).any():
+            raise ValueError(
+                "data never reached its layer, so its input has no static scale. Pass data, or a "
+                "forward=, that reaches it, or give it a rule without static=True."
+            )
+        if ((observed.skipped > 0) & (observed.tokens == 0)).any():
+            raise ValueError(
+                "no finite input reached its layer, or one of its stack. Check data for NaN and "
+                "Inf."
+            )
+    ends = np.asarray(observed.value)
+    ends = np.where(np.asarray(observed.tokens)[..., None] > 0, ends, ends.reshape(-1, 2).max(0))
+    return Range(
+        jnp.array(-ends[..., 0]), jnp.array(ends[..., 1]), jnp.ones(ends.shape[:-1], jnp.float32)
+    )

@@ -1,0 +1,196 @@
+"""Quantizing the parameters of any function, at once or by way of training."""
+
+import dataclasses
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxquant import _params, _recipe, _trees, _usage, _weights
+from jaxquant._ops.dequantization import dequantize
+from jaxquant._qtensor import QTensor
+from jaxquant._ranges import Range
+from jaxquant._recipe import Recipe, Rules, for_serving
+from jaxquant._tracing import choosing, fusing, observing, survey
+from jaxquant._tracing.survey import Role
+from jaxquant._trees import PreparedWeight, ServedWeight, Weight
+from jaxquant._weights import Plan
+
+
+def quantize_params(
+    fn: Callable[[Any, Any], Any], params: Any, recipe: Rules, *, data: Iterable[Any]
+) -> Any:
+    """`params` with quantized weights, for `jq.fuse(fn)` or any other fused function of them.
+
+    A weight is a float array that `fn` multiplies by, convolves with or looks rows up in. A trace
+    finds those and their axes. Biases and norms stay float, as do Linen's other collections.
+
+    Args:
+        fn: `fn(params, batch)` runs the model, and has to be one that `jax.jit` can trace.
+        params: any pytree, such as Linen's variables or an Equinox model. It is left as it was.
+        recipe: a `Recipe`, its name, or a dict from glob to either or to None. Globs match whole
+            paths such as "params/Dense_0/kernel". The first match wins, and the rest stays float.
+        data: batches, which are read once. The first gives the trace its shapes, and only a recipe
+            that needs data reads on.
+
+    >>> def model(params, x):
+    ...     return x @ params["w"].T + params["b"]
+    >>> params, x = {"w": jnp.ones((64, 256)), "b": jnp.zeros(64)}, jnp.ones((1, 256))
+    >>> small = jq.quantize_params(model, params, "w4a16", data=[x])
+    >>> small["w"].nbytes, small["w"].scale.shape, jq.fuse(model)(small, x).shape
+    (8576, (64, 2), (1, 64))
+    """
+    return _changed(fn, params, recipe, data, frozen=True)
+
+
+def prepare_params(
+    fn: Callable[[Any, Any], Any], params: Any, recipe: Rules, *, data: Iterable[Any]
+) -> Any:
+    """`params` to train under `jq.fuse`, whose float weights are quantized on each use.
+
+    The arguments are `quantize_params`'s. `jax.grad` and Optax take the result as it is, and then
+    `convert_params` gives it codes. Static scales stay as `data` sets them.
+
+    >>> model, x = (lambda params, x: (x @ params["w"]).sum()), jnp.ones((1, 256))
+    >>> training = jq.prepare_params(model, {"w": jnp.ones((256, 64))}, "w4a16", data=[x])
+    >>> jax.grad(jq.fuse(model))(training, x)["w"].shape
+    (256, 64)
+    """
+    return _changed(fn, params, recipe, data, frozen=False)
+
+
+def convert_params(params: Any) -> Any:
+    """Prepared parameters, with real codes for exactly the values that they compute with.
+
+    It takes what `prepare_params` gave, or all the variables of a model of `jq.linen` layers. The
+    same module's `apply` takes those afterwards, and their running ranges no longer move.
+
+    >>> layer = jq.linen.Dense(8, recipe="w4a16")
+    >>> variables = layer.init(jax.random.key(0), jnp.ones((1, 128)))
+    >>> small = jq.convert_params(variables)
+    >>> small["params"]["kernel"].nbytes, layer.apply(small, jnp.ones((1, 128))).shape
+    (536, (1, 8))
+    """
+    leaves = jax.tree.leaves(params, _trees.is_weight)
+    if not any(isinstance(leaf, PreparedWeight) for leaf in leaves):
+        return _params.convert_variables(params)
+    return _map_weights(converted, params)
+
+
+def dequantize_params(params: Any) -> Any:
+    """`params` with a float array for each quantized or prepared weight: the values that it has.
+
+    The function takes the result without `fuse`, and then leaves its activations float.
+
+    >>> jq.dequantize_params({"w": jq.quantize(jnp.array([[0.4, 7.0]]), "int4")})["w"].tolist()
+    [[0.0, 7.0]]
+    """
+
+    def in_float(weight: Weight) -> jax.Array:
+        if isinstance(weight, PreparedWeight):
+            return fusing.rounded(weight, weight.dtype)
+        return dequantize(weight.codes if isinstance(weight, ServedWeight) else weight)
+
+    return _map_weights(in_float, params)
+
+
+def _map_weights(fn: Callable[[Any], Any], params: Any) -> Any:
+    def visit(path: Any, leaf: Any) -> Any:
+        with _usage.named(_trees.name_of(path) or "the weight"):
+            return fn(leaf) if _trees.is_weight(leaf) else leaf
+
+    return jax.tree.map_with_path(visit, params, is_leaf=_trees.is_weight)
+
+
+def converted(weight: Weight) -> Weight:
+    if not isinstance(weight, PreparedWeight):
+        return weight
+    codes = _weights.quantize_weight(weight.array, weight.plan, weight.learned)
+    return _served(codes, weight.recipe, weight.inputs)
+
+
+def _served(codes: QTensor, recipe: Recipe, inputs: Range | None) -> Weight:
+    if recipe.activations is None:
+        return codes
+    low, high, _ = inputs or (None, None, None)
+    return ServedWeight(codes, low, high, for_serving(recipe))
+
+
+def as_leaf(array: Any, plan: Plan, choice: choosing.Choice) -> Weight:
+    """What stands for `array` in a tree. Without a range, it is a table that no product reached."""
+    if choice.inputs is None and plan.recipe.static:
+        plan = dataclasses.replace(plan, recipe=dataclasses.replace(plan.recipe, static=False))
+    inputs = choice.inputs and _beside(choice.inputs, plan, array.shape)
+    if choice.codes is None:
+        return PreparedWeight.of(array, plan, inputs)
+    return _served(choice.codes, plan.recipe, inputs)
+
+
+def _beside(inputs: Range, plan: Plan, shape: tuple[int, ...]) -> Range:
+    """With the weight's rank, and all of its leading axes that `vmap` or `scan` could map."""
+    stack = len(shape) - len(plan.shape)
+    entries = (*range(stack), *(stack + axis for axis in plan.axes.batch))
+    mappable = min(stack + min(plan.axes.contracted), len(shape) - 2)
+    own = [length if axis in entries else 1 for axis, length in enumerate(shape)]
+    full = (*shape[:mappable], *own[mappable:])
+    return Range(*(jnp.broadcast_to(end.reshape(own), full) for end in inputs[:2]), None)
+
+
+def _changed(fn: Any, params: Any, rules: Rules, data: Iterable[Any], frozen: bool) -> Any:
+    if not callable(fn):
+        raise TypeError(
+            f"The first argument is the function fn(params, batch), got {type(fn).__name__}."
+        )
+    pairs, tree = jax.tree.flatten_with_path(params, _trees.is_weight)
+    leaves = dict(
+        zip(
+            _unique(_trees.name_of(path) for path, _ in pairs),
+            (leaf for _, leaf in pairs),
+            strict=True,
+        )
+    )
+    if not leaves:
+        raise ValueError(f"This {type(params).__name__} has no parameters to quantize.")
+    matches = _recipe.match(rules, list(leaves))
+    recipes = {name: rule.recipe for name, rule in matches.items() if rule.recipe is not None}
+    for name, leaf in leaves.items():
+        if _trees.is_weight(leaf):
+            raise ValueError(
+                f"{name} is already quantized or prepared. Start from the float parameters, with a "
+                "dict of rules for several recipes, or from jq.dequantize_params of these."
+            )
+
+    def function(own: Mapping[str, Any], batch: Any) -> Any:
+        return fn(jax.tree.unflatten(tree, map(own.__getitem__, leaves)), batch)
+
+    first, data = observing.batches(data)
+    state = {_trees.name_of(path) for path in _trees.state_paths(params)}
+    candidates = [n for n in recipes if survey.is_matrix(leaves[n]) and n not in state]
+    roles = survey.survey(function, leaves, candidates, first)
+    found = {name: role for name, role in roles.items() if isinstance(role, Role)}
+    for glob in sorted({matches[name].glob for name in recipes}):
+        if not any(_recipe.matches(glob, name) for name in found):
+            raise ValueError(
+                f"{glob!r} matches no weight that the function multiplies by or looks up, so it "
+                "would quantize nothing. Biases and norms stay float." + survey.quoted(roles, glob)
+            )
+    survey.warn_of_floats(roles, leaves, stacklevel=4)
+
+    if frozen:
+        recipes = {name: for_serving(recipe) for name, recipe in recipes.items()}
+    plans = {name: role.plan(recipes[name], leaves[name].shape) for name, role in found.items()}
+    tables = [name for name, role in found.items() if role.is_table]
+    choices = choosing.choose(function, leaves, plans, data, frozen=frozen, tables=tables)
+    new = {name: as_leaf(leaves[name], plans[name], choice) for name, choice in choices.items()}
+    return jax.tree.unflatten(tree, (leaves | new).values())
+
+
+def _unique(names: Iterable[str]) -> list[str]:
+    """Keys that hold a slash, or that differ only in type, can spell one path twice."""
+    found: dict[str, None] = {}
+    for name in names:
+        while name in found or not name:
+            name = f"{name}'" if name else "params"
+        found[name] = None
+    return list(found)

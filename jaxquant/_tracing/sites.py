@@ -1,0 +1,170 @@
+"""The places where a weight is multiplied: each kind of product, seen from its weight."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxquant import _layer_products
+from jaxquant._contraction import Contraction, Side
+from jaxquant._ranges import Range
+from jaxquant._recipe import Recipe
+from jaxquant._tracing.views import View, bind
+
+
+class Site:
+    """A product of the float array `x` and a weight, whose axes there have the roles `axes`."""
+
+    axes: Side
+
+    def __init__(self, equation: Any, operands: Sequence[Any], at: int) -> None:
+        self.equation, self.operands, self.at = equation, operands, at
+        self.view: View = operands[at]
+        self.x = operands[1 - at]
+        self.dtype = equation.outvars[0].aval.dtype
+        self.options = {
+            "precision": equation.params["precision"],
+            "preferred_element_type": self.dtype,
+            "out_sharding": equation.params.get("out_sharding"),
+        }
+
+    def in_float(self, weight: jax.Array) -> jax.Array:
+        """The product as it was traced, with another array of the view's shape."""
+        operands = list(self.operands)
+        operands[self.at] = weight.astype(self.view.dtype)
+        return bind(self.equation, *operands)
+
+    def under(self, recipe: Recipe, inputs: Range | None, weight: Any) -> jax.Array:
+        """The product as a layer with `recipe` computes it. See `_layer_products`."""
+        raise NotImplementedError
+
+    def rows(self) -> jax.Array:
+        """The input as (batch, tokens, K), by the view's batch and contracted axes in order."""
+        raise NotImplementedError
+
+    def elements(self) -> jax.Array:
+        """Like `rows`, for a caller to whom the columns mean nothing."""
+        return self.rows()
+
+    @property
+    def reading(self) -> Any:
+        """Equal for two sites that take the same `rows` from the same operands."""
+        raise NotImplementedError
+
+    def _float_input(self) -> jax.Array:
+        is_float = jnp.issubdtype(jnp.result_type(self.x), jnp.floating)
+        return jnp.asarray(self.x, None if is_float else self.view.dtype)
+
+
+class Dot(Site):
+    def __init__(self, equation: Any, operands: Sequence[Any], at: int) -> None:
+        super().__init__(equation, operands, at)
+        shapes = (variable.aval.shape for variable in equation.invars)
+        given = Contraction.of(equation.params["dimension_numbers"], *shapes)
+        self.contraction = given if at else given.swapped()
+        self.axes = self.contraction.right
+
+    def under(self, recipe: Recipe, inputs: Range | None, weight: Any) -> jax.Array:
+        left, right = self.contraction.left, self.axes
+        numbers = (left.contracted, right.contracted), (left.batch, right.batch)
+        order, options = self.contraction.result_order, dict(self.options)
+        if not self.at and (sharding := options["out_sharding"]) is not None:
+            spec = (*sharding.spec, *[None] * len(order))
+            spec = tuple(spec[axis] for axis in np.argsort(order))
+            options["out_sharding"] = sharding.update(spec=sharding.spec.update(partitions=spec))
+        x = self._float_input()
+        y = _layer_products.dot_general(recipe, inputs, x, weight, numbers, **options)
+        return y.transpose(order)
+
+    def rows(self) -> jax.Array:
+        return self.contraction.left.flatten(self._float_input())
+
+    @property
+    def reading(self) -> Any:
+        return self.contraction.left
+
+
+class Convolution(Site):
+    _GEOMETRY = ("window_strides", "padding", "lhs_dilation", "rhs_dilation")
+    _GROUPS = ("feature_group_count", "batch_group_count")
+
+    def __init__(self, equation: Any, operands: Sequence[Any], at: int) -> None:
+        super().__init__(equation, operands, at)
+        if not at:
+            raise ValueError("it is a convolution's input, and not its kernel")
+        numbers = equation.params["dimension_numbers"]
+        self.axes = Side((), numbers.rhs_spec[:1], numbers.rhs_spec[1:])
+        self.geometry = [equation.params[name] for name in self._GEOMETRY]
+
+    def under(self, recipe: Recipe, inputs: Range | None, weight: Any) -> jax.Array:
+        x, numbers = self._float_input(), self.equation.params["dimension_numbers"]
+        if numbers.lhs_spec[0]:  # Each example gets a scale, so they have to come first.
+            x, numbers = (
+                x.transpose(numbers.lhs_spec),
+                numbers._replace(lhs_spec=tuple(range(x.ndim))),
+            )
+        groups = (self.equation.params[name] for name in self._GROUPS)
+        arguments = (*self.geometry, numbers, *groups)
+        return _layer_products.convolution(recipe, inputs, x, weight, *arguments, **self.options)
+
+    def rows(self) -> jax.Array:
+        """Patches. Those of each group of channels count as tokens of their own."""
+        x = self._float_input().transpose(self.equation.params["dimension_numbers"].lhs_spec)
+        sizes = [self.view.shape[axis] for axis in self.axes.contracted]
+        patches = lax.conv_general_dilated_patches(
+            x, sizes[1:], *self.geometry, precision=lax.Precision.HIGHEST
+        )
+        return jnp.moveaxis(patches, 1, -1).reshape(1, -1, math.prod(sizes))
+
+    def elements(self) -> jax.Array:
+        return self._float_input().reshape(1, 1, -1)
+
+    @property
+    def reading(self) -> Any:
+        taps = [self.view.shape[axis] for axis in self.axes.contracted]
+        return repr((self.geometry, self.equation.params["dimension_numbers"].lhs_spec, taps))
+
+
+class RaggedDot(Site):
+    axes = Side((0,), (2,), (1,))
+
+    def __init__(self, equation: Any, operands: Sequence[Any], at: int) -> None:
+        super().__init__(equation, operands, at)
+        numbers = equation.params["ragged_dot_dimension_numbers"]
+        form = (
+            *(tuple(map(tuple, pair)) for pair in numbers.dot_dimension_numbers),
+            tuple(numbers.lhs_ragged_dimensions),
+            tuple(numbers.rhs_group_dimensions),
+            [variable.aval.ndim for variable in equation.invars],
+        )
+        if not at or form != (((1,), (1,)), ((), ()), (0,), (0,), [2, 3, 1]):
+            raise ValueError("ragged_dot_general uses it otherwise than lax.ragged_dot does")
+
+    def under(self, recipe: Recipe, inputs: Range | None, weight: Any) -> jax.Array:
+        x, sizes = self._float_input(), self.operands[2]
+        options = self.options | {"group_offset": self.equation.params["group_offset"]}
+        return _layer_products.ragged_dot(recipe, inputs, x, weight, sizes, **options)
+
+    def rows(self) -> jax.Array:
+        """All tokens, once. `owners` says whose they are."""
+        return self._float_input()[None]
+
+    def owners(self) -> jax.Array:
+        """Each token's expert, or the number of experts if it has none."""
+        ends = jnp.cumsum(self.operands[2])
+        return (jnp.arange(self.x.shape[0])[:, None] >= ends).sum(1)
+
+    @property
+    def reading(self) -> Any:
+        return "ragged"
+
+
+KINDS: dict[str, type[Site]] = {
+    "dot_general": Dot,
+    "conv_general_dilated": Convolution,
+    "ragged_dot_general": RaggedDot,
+}

@@ -1,0 +1,56 @@
+"""Quantizing the parameters that a model's own methods multiply by."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from flax import nnx
+
+from jaxquant._trees import PreparedWeight, ServedWeight, Weight
+from jaxquant.nnx import _copying, _direct_weights, _fused_methods, _reading, _selection, _variables
+from jaxquant.nnx._direct_weights import ATTRIBUTE, DirectWeights, leaves
+
+__all__ = ["attach", "leaves"]
+
+
+def attach(model: nnx.Module, weights: Mapping[str, Weight]) -> None:
+    """Put `weights` at their paths, and fuse the methods that read them. It works in place."""
+    if not weights:
+        return
+    found = {path: weight for weight in _selection._weights(model) for path in weight.paths}
+    readers: dict[int, tuple[Any, set[str]]] = {}
+    replacements = {}
+    for name, leaf in weights.items():
+        if name not in found or found[name].variable.shape != leaf.shape:
+            raise ValueError(f"The model has no parameter {name} of shape {leaf.shape}.")
+        variable, state = found[name].variable, _direct_weights.state_of(leaf)
+        for keys in found[name].keys:
+            nodes = _direct_weights.along(model, keys)
+            modules = [at for at, node in enumerate(nodes) if _has_methods(node)] or [0]
+            owner = nodes[modules[-1]]
+            if not isinstance(vars(owner).get(ATTRIBUTE), DirectWeights):
+                if hasattr(owner, ATTRIBUTE):
+                    raise ValueError(
+                        f"{name}: its module has an attribute {ATTRIBUTE}. Rename that."
+                    )
+                setattr(owner, ATTRIBUTE, DirectWeights())
+            getattr(owner, ATTRIBUTE).put(keys[modules[-1] :], leaf, state)
+            words = {key for key in keys[modules[-1] :] if isinstance(key, str)}
+            for at in reversed(modules):
+                methods = _reading.methods_naming(
+                    type(nodes[at]), frozenset(words), nodes[at] is owner
+                )
+                readers.setdefault(id(nodes[at]), (nodes[at], set()))[1].update(methods)
+                words |= methods - {"__call__"}  # A method may hand the weight to its caller.
+        if isinstance(leaf, PreparedWeight):
+            if variable.get_raw_value() is not leaf.array:
+                variable.set_value(leaf.array)
+        else:
+            codes = leaf.codes if isinstance(leaf, ServedWeight) else leaf
+            replacements[id(variable)] = _variables.in_place_of(variable, codes, name, direct=True)
+    _copying.replace(model, replacements)
+    for module, methods in readers.values():
+        _fused_methods.fuse_methods(module, methods)
+
+
+def _has_methods(node: Any) -> bool:
+    return isinstance(node, nnx.Module) and not isinstance(node, nnx.List | nnx.Dict)

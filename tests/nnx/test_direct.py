@@ -1,0 +1,175 @@
+"""Models whose own methods multiply by a parameter."""
+
+import pickle
+
+import chex
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from flax import nnx
+
+import jaxquant as jq
+from jaxquant.nnx import _direct
+from tests.nnx.models import dequantized_twin, quantized_weights
+from tests.tracing.cases import IDS, PARAMS, X
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*runs on XLA")
+STATIC = jq.Recipe.named("w8a8", static=True)
+
+
+@pytest.fixture(autouse=True)
+def _full_precision():
+    with jax.default_matmul_precision("highest"):
+        yield
+
+
+def project(layer, x):
+    return jnp.dot(x, layer.w)
+
+
+class Layer(nnx.Module):
+    def __init__(self, w=PARAMS["w"]):
+        self.w = nnx.Param(w)
+        self.calls = nnx.BatchStat(jnp.zeros(()))
+
+    def __call__(self, x, *, note=False):
+        if note:
+            self.calls[...] += 1
+            self.input = nnx.Intermediate(x)
+        return jnp.einsum("tk,kn->tn", x, self.w[...])
+
+    @property
+    def transposed(self):
+        return self.w[...].T
+
+    def backward(self, x):
+        return x @ self.transposed
+
+    def noisy(self, x, rngs):
+        return project(self, x + rngs.normal(x.shape))
+
+    def largest(self):
+        return float(jnp.abs(self.w[...]).max())
+
+    def record(self, x, log):
+        log.append(self.backward(x))
+
+
+class Model(nnx.Module):
+    def __init__(self):
+        self.embed = nnx.Embed(32, 32, rngs=nnx.Rngs(0))
+        self.layers = nnx.vmap(Layer)(PARAMS["s"])
+        self.plain = nnx.Linear(32, 32, rngs=nnx.Rngs(1))
+
+    def __call__(self, ids):
+        scan = nnx.scan(lambda x, layer: layer(x), in_axes=(nnx.Carry, 0), out_axes=nnx.Carry)
+        return jnp.dot(self.plain(scan(self.embed(ids), self.layers)), self.embed.embedding[...].T)
+
+    def ensemble(self, x):
+        return nnx.vmap(lambda layer: layer(x))(self.layers)
+
+    def generate(self, ids):
+        return [int(token) for token in self(ids).argmax(-1)]
+
+
+def test_every_method_works_and_the_original_class_is_untouched():
+    members, model = dict(vars(Layer)), Layer()
+    small = jq.nnx.quantize_model(model, "w8a16", data=[X])
+    twin = dequantized_twin(model, small)
+    assert isinstance(small, Layer) and type(model) is Layer and vars(Layer) == members
+    assert isinstance(small.w[...], jq.QTensor)
+
+    def uses(m, log):
+        rngs = nnx.Rngs(0)
+        m.record(X, log)
+        noisy = [m.noisy(X, rngs) for _ in range(2)]
+        return m(X, note=True), m.backward(X), m.transposed, noisy, log, m.calls[...], m.input[...]
+
+    chex.assert_trees_all_close(uses(small, []), uses(twin, []), atol=1e-5)
+    with pytest.warns(UserWarning, match="largest cannot be traced.* reads w"):
+        assert small.largest() == twin.largest()
+    for method, args in ((small.backward, ()), (small.noisy, (nnx.Rngs(0),))):
+        assert [use.path in ("xla", "pallas") for use in jq.explain(method, X, *args)] == [True]
+    np.testing.assert_array_equal(pickle.loads(pickle.dumps(small))(X), small(X))
+
+
+def test_stacks_and_a_table_that_the_parent_reads_under_jit_and_grad():
+    model = Model()
+    small = jq.nnx.quantize_model(model, "w8a16", data=iter([IDS]))
+    assert quantized_weights(small).keys() == {"embed/embedding", "layers/w", "plain/kernel"}
+    assert {use.path for use in jq.explain(small, IDS)} <= {"xla", "pallas", "lookup"}
+
+    @nnx.jit
+    def run(m):
+        bias = nnx.grad(lambda m: jnp.sin(m(IDS)).sum())(m)["plain"]["bias"]
+        dx = nnx.grad(lambda m, x: m.ensemble(x).sum(), argnums=1)(m, X)
+        return m(IDS), bias[...], dx, m.embed.attend(X)
+
+    results = run(small)
+    chex.assert_trees_all_close(results, run(dequantized_twin(model, small)), atol=1e-4)
+    assert small.generate(IDS) == results[0].argmax(-1).tolist()
+
+
+@pytest.mark.slow
+def test_prepare_trains_converts_and_can_be_put_into_an_abstract_model():
+    recipe = jq.Recipe("int4", activations="int8", static=True, learn_scale=True)
+    prepared = jq.nnx.prepare(Model(), recipe, data=[IDS])
+    optimizer = nnx.Optimizer(prepared, optax.sgd(0.01), wrt=nnx.Param)
+    nnx.jit(lambda m, o: o.update(m, nnx.grad(lambda m: m(IDS).var())(m)))(prepared, optimizer)
+    prepared.eval()
+    assert (prepared.layers.w[...] != PARAMS["s"]).any()
+    assert prepared.layers.direct_weights.w_learned_scale[...].any(axis=(1, 2)).all()
+    with pytest.raises(ValueError, match="embed/embedding: it is already prepared"):
+        jq.nnx.quantize_model(prepared, "w8a16")
+    small = jq.nnx.convert(prepared)
+    np.testing.assert_allclose(small(IDS), prepared(IDS), atol=1e-5)
+    assert nnx.graphdef(small.layers) == nnx.graphdef(
+        jq.nnx.quantize_model(Model(), recipe, data=[IDS]).layers
+    )
+
+    empty = nnx.eval_shape(Model)
+    _direct.attach(empty, _direct.leaves(small))
+    nnx.update(empty.layers.calls, small.layers.calls)
+    np.testing.assert_array_equal(empty.ensemble(X), small.ensemble(X))
+
+
+def test_a_prepared_layer_takes_float_weights_and_is_traced_once():
+    traces = []
+
+    class Counting(Layer):
+        def __call__(self, x):
+            traces.append(1)
+            return super().__call__(x)
+
+    prepared = jq.nnx.prepare(Counting(), "w8a16", data=[X])
+    prepared(X)
+    nnx.update(prepared, nnx.state(Layer(PARAMS["s"][0])))
+    y = prepared(X)
+    assert len(traces) == 2  # One was the survey.
+    np.testing.assert_allclose(y, jq.nnx.convert(prepared)(X), atol=1e-5)
+
+
+class Many(nnx.Module):
+    def __init__(self):
+        self.first, self.second = Layer(), Layer()
+        self.second.w = self.first.w
+        self.more = nnx.List([nnx.Param(PARAMS["w"])])
+        self.up = nnx.ConvTranspose(32, 2, 3, rngs=nnx.Rngs(0))
+        self.large = nnx.Param(jnp.ones((256, 256)))
+
+    def __call__(self, x):
+        return self.up(self.second(self.first(x)) @ self.more[0]) * self.large[...].sum()
+
+
+def test_ties_lists_and_other_flax_layers_and_what_is_left_in_float():
+    model = nnx.eval_shape(Many)
+    with pytest.warns(UserWarning, match=r"stay in float: large \(it is an operand of reduce_sum"):
+        small = jq.nnx.quantize_model(model, "w8a8", data=[X])
+    assert small.first.w is small.second.w
+    paths = {use.name: use.path for use in jq.explain(small, X) if use.is_weight}
+    assert paths.pop("large") == "float" and paths.keys() == {"first/w", "more/0", "up/kernel"}
+    assert set(paths.values()) <= {"xla", "pallas"}
+    with pytest.raises(ValueError, match=r"quantize nothing.*first/w: .*no data="):
+        jq.nnx.quantize_model(model, "w8a8")
