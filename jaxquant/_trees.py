@@ -150,6 +150,18 @@ def name_of(path: Sequence[Any]) -> str:
     return jax.tree_util.keystr(tuple(path), simple=True, separator="/")
 
 
+def by_name(tree: Any) -> tuple[dict[str, Any], Any]:
+    """The leaves and weights of `tree` by their paths, and its structure around them."""
+    pairs, structure = jax.tree.flatten_with_path(tree, is_weight)
+    leaves: dict[str, Any] = {}
+    for path, leaf in pairs:
+        name = name_of(path) or "params"
+        while name in leaves:  # Keys that hold a slash, or differ only in type, can spell it twice.
+            name += "'"
+        leaves[name] = leaf
+    return leaves, structure
+
+
 def partition(tree: Any) -> tuple[Any, Any]:
     """`(trainable, frozen)`: two trees like `tree`, each with None where the other has the leaf.
 

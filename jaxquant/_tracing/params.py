@@ -142,14 +142,7 @@ def _changed(fn: Any, params: Any, rules: Rules, data: Iterable[Any], frozen: bo
         raise TypeError(
             f"The first argument is the function fn(params, batch), got {type(fn).__name__}."
         )
-    pairs, tree = jax.tree.flatten_with_path(params, _trees.is_weight)
-    leaves = dict(
-        zip(
-            _unique(_trees.name_of(path) for path, _ in pairs),
-            (leaf for _, leaf in pairs),
-            strict=True,
-        )
-    )
+    leaves, tree = _trees.by_name(params)
     if not leaves:
         raise ValueError(f"This {type(params).__name__} has no parameters to quantize.")
     matches = _recipe.match(rules, list(leaves))
@@ -184,13 +177,3 @@ def _changed(fn: Any, params: Any, rules: Rules, data: Iterable[Any], frozen: bo
     choices = choosing.choose(function, leaves, plans, data, frozen=frozen, tables=tables)
     new = {name: as_leaf(leaves[name], plans[name], choice) for name, choice in choices.items()}
     return jax.tree.unflatten(tree, (leaves | new).values())
-
-
-def _unique(names: Iterable[str]) -> list[str]:
-    """Keys that hold a slash, or that differ only in type, can spell one path twice."""
-    found: dict[str, None] = {}
-    for name in names:
-        while name in found or not name:
-            name = f"{name}'" if name else "params"
-        found[name] = None
-    return list(found)
