@@ -30,12 +30,16 @@ class Recipe:
         static: one scale for the whole input instead, from data or from a running range.
         gradients: "float8_e5m2", "float8_e4m3fn" or "int8": the format of the output's gradient.
             A prepared layer then runs its product and both backward products in 8 bits.
-        method: how codes are chosen. "rtn", which rounds to the nearest, is the only one.
+        method: how codes are chosen. "rtn" rounds to the nearest, and "hqq" first fits each group's
+            grid to its weights. "gptq", "awq" and "smoothquant" need `data=`, and so does "auto",
+            which combines what suits the recipe and loses least.
         learn_scale: train the weight's scales and offsets too, in a prepared layer.
-        calibration: as in `Scheme`.
+        calibration: as in `Scheme`, for the weight. In place of "minmax" and "mse", the methods
+            "gptq", "awq" and "auto" search for the range that costs least at the output.
         scale_dtype: by default bfloat16 for groups, and else float32.
         block: tiles of (contracted, output) elements that share a scale, in place of `group`.
             Activations then get a scale for each `block[0]` contracted elements.
+        narrow: as in `Scheme`. With "int2" and "absmean", the weights are ternary.
 
     >>> jq.Recipe.named("w4a16", group=64)
     Recipe('int4', group=64, symmetric=False)
@@ -50,9 +54,10 @@ class Recipe:
     gradients: _formats.FormatName | None = None
     method: str = "rtn"
     learn_scale: bool = False
-    calibration: str = "minmax"
+    calibration: str | float = "minmax"
     scale_dtype: Any = None
     block: tuple[int | None, int | None] | None = None
+    narrow: bool = False
 
     def __post_init__(self) -> None:
         if isinstance(self.weights, str) and self.weights in _NAMED and self.weights != "nf4":
@@ -72,8 +77,8 @@ class Recipe:
             )
         if self.activations is not None:
             vars(self).update(activations=_formats.canonical_name(self.activations))
-        if self.method != "rtn":
-            raise ValueError(f'Unknown method {self.method!r}. Use "rtn", which rounds to nearest.')
+        if self.method not in _METHODS:
+            raise ValueError(f"Unknown method {self.method!r}. Use one of {', '.join(_METHODS)}.")
         as_flag("learn_scale", self.learn_scale)
         if as_flag("static", self.static) and self.activations is None:
             raise ValueError(
@@ -83,6 +88,7 @@ class Recipe:
         scheme = self._scheme(None)
         scale_dtype = None if self.scale_dtype is None else scheme.scale_dtype
         vars(self).update(weights=scheme.format, block=block, scale_dtype=scale_dtype)
+        vars(self).update(calibration=scheme.calibration)
         if self.gradients is not None:
             vars(self).update(gradients=_formats.canonical_name(self.gradients))
             self._check_gradients()
@@ -139,11 +145,13 @@ class Recipe:
             self.weights,
             block,
             symmetric=self.symmetric,
+            narrow=self.narrow,
             calibration=self.calibration,
             scale_dtype=default if self.scale_dtype is None else self.scale_dtype,
         )
 
 
+_METHODS = ("rtn", "hqq", "gptq", "awq", "smoothquant", "auto")
 _GRADIENTS = ("float8_e5m2", "float8_e4m3fn", "int8")
 _NAMED: dict[str, dict[str, Any]] = {
     "w8a16": {"weights": "int8"},
@@ -161,6 +169,15 @@ type Rules = Recipe | str | Mapping[str, Recipe | str | None]
 def for_serving(recipe: Recipe) -> Recipe:
     """`recipe` without what only training uses."""
     return dataclasses.replace(recipe, gradients=None, learn_scale=False)
+
+
+def require_trainable(recipe: Recipe) -> None:
+    if recipe.method != "rtn":
+        raise ValueError(
+            f"method={recipe.method!r} chooses codes once, and a weight that is being trained is "
+            'rounded anew on each use. Train with method="rtn", or use quantize_model or '
+            "quantize_params, and then train LoRA adapters beside the frozen weights."
+        )
 
 
 def weight_scheme(
@@ -214,14 +231,14 @@ def matches(glob: str, path: str) -> bool:
 def match(rules: Rules, paths: Sequence[str]) -> dict[str, Rule]:
     """The first rule that matches each path that has one."""
     if not isinstance(rules, Mapping):
-        rules = {"*": _as_recipe(rules)}
+        rules = {"*": as_recipe(rules)}
     if not rules:
         raise ValueError('The rules are empty. Map globs to recipes, as in {"*": "w4a16"}.')
     found: dict[str, Rule] = {}
     for rank, (glob, rule) in enumerate(rules.items()):
         if not isinstance(glob, str):
             raise TypeError(f"A rule's key must be a glob such as 'layers/*/kernel', got {glob!r}.")
-        recipe = None if rule is None else _as_recipe(rule)
+        recipe = None if rule is None else as_recipe(rule)
         matched = [path for path in paths if matches(glob, path)]
         if not matched:
             nearest = difflib.get_close_matches(glob.replace("*", ""), paths, n=3, cutoff=0)
@@ -239,7 +256,7 @@ def match(rules: Rules, paths: Sequence[str]) -> dict[str, Rule]:
     return found
 
 
-def _as_recipe(rule: object) -> Recipe:
+def as_recipe(rule: object) -> Recipe:
     if isinstance(rule, str):
         return Recipe.named(rule)
     if not isinstance(rule, Recipe):

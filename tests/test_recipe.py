@@ -69,7 +69,15 @@ def test_bad_recipes(make, message):
         make()
 
 
-def test_the_only_method_rounds_to_nearest():
+def test_the_default_method_rounds_to_nearest():
     assert jq.Recipe("int4", method="rtn") == jq.Recipe("int4")
     with pytest.raises(ValueError, match="Unknown method 'best'"):
         jq.Recipe.named("w4a16", method="best")
+
+
+def test_a_recipe_can_be_ternary():
+    recipe = jq.Recipe("int2", narrow=True, calibration="absmean")
+    assert repr(recipe) == "Recipe('int2', calibration='absmean', narrow=True)"
+    assert weight_scheme(recipe, (8, 4), (0,), (1,)) == jq.Scheme(
+        "int2", (None, 1), narrow=True, calibration="absmean"
+    )

@@ -1,14 +1,20 @@
 """From plans and data to codes and static ranges, for NNX models and plain pytrees alike."""
 
+import warnings
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
-from jaxquant import _usage, _weights
+import jax
+import numpy as np
+
+from jaxquant import _recipe, _usage
+from jaxquant._methods import running, statistics
 from jaxquant._qtensor import QTensor
 from jaxquant._ranges import Range
-from jaxquant._tracing import observing
+from jaxquant._tracing import observing, survey
+from jaxquant._tracing.observers import Observed, Statistic
 from jaxquant._tracing.survey import Arrays, Function
-from jaxquant._weights import Learned, Plan
+from jaxquant._weights import Plan
 
 
 class Choice(NamedTuple):
@@ -31,17 +37,92 @@ def choose(
     tables: Iterable[str] = (),
 ) -> dict[str, Choice]:
     """For the weights of `fn(arrays, batch)` that have `plans`. `tables` need reach no product."""
-    static = {
-        name: (plan, observing.EXTREMES) for name, plan in plans.items() if plan.recipe.static
-    }
-    ranges, tables = {}, set(tables)
-    if static and data is not None:
-        for name, observed in observing.observe(fn, arrays, static, data).items():
-            if observed is not None or name not in tables:
-                ranges[name] = observing.as_range(name, observed)
-    choices = {}
+    wanted, tables = {}, set(tables)
     for name, plan in plans.items():
         with _usage.named(name):
-            codes = _weights.quantize_weight(arrays[name], plan, Learned()) if frozen else None
-        choices[name] = Choice(codes, ranges.get(name))
-    return choices
+            if not frozen:
+                _recipe.require_trainable(plan.recipe)
+            if statistic := running.statistic_of(plan):
+                _require_values(arrays[name], plan, data)
+                wanted[name] = plan, Statistic(statistic, statistics.merge)
+            elif plan.recipe.static:
+                wanted[name] = plan, observing.EXTREMES
+    seen = observing.observe(fn, arrays, wanted, data) if wanted and data is not None else {}
+    seen = {name: found for name, found in seen.items() if found is not None or name not in tables}
+    informed = {name: seen.pop(name) for name in list(seen) if running.statistic_of(plans[name])}
+    ranges = {name: observing.as_range(name, found) for name, found in seen.items()}
+    if not frozen:
+        return {name: Choice(None, ranges.get(name)) for name in plans}
+
+    jobs = {name: running.Job(arrays[name], plan) for name, plan in plans.items()}
+    jobs |= {name: _informed(name, jobs[name], found) for name, found in informed.items()}
+    _warn_of_gaps(informed)
+    # The jobs alone hold the Gram matrices from here on, so that each is freed after its use.
+    informed = {
+        name: found._replace(value=found.value._replace(gram=None))
+        for name, found in informed.items()
+        if found is not None and plans[name].recipe.static
+    }
+    codes = dict(running.quantize_all(jobs))
+    for name, found in informed.items():
+        ranges[name] = observing.as_range(name, _as_transformed(found, codes[name], plans[name]))
+    return {name: Choice(codes[name], ranges.get(name)) for name in plans}
+
+
+def _require_values(weight: Any, plan: Plan, data: Any) -> None:
+    method = f"method={plan.recipe.method!r}"
+    if data is None:
+        raise ValueError(
+            f"{method} needs data=, an iterable of batches that are like the model's real inputs. "
+            'Without any, use method="hqq".'
+        )
+    if isinstance(weight, jax.ShapeDtypeStruct | jax.core.Tracer):
+        raise TypeError(
+            f"{method} needs the weight's values, and it is abstract or traced. Quantize the real "
+            "model, outside jit and eval_shape. jq.load(path, like=) takes an abstract float model."
+        )
+
+
+def _informed(name: str, job: running.Job, found: Observed | None) -> running.Job:
+    method = f"method={job.plan.recipe.method!r}"
+    with _usage.named(name):
+        if found is None or not (found.tokens + found.skipped).any():
+            raise ValueError(
+                f"data never reached its layer, so {method} knows nothing of its input. Pass data, "
+                'or a forward=, that reaches it, or give it a rule with method="hqq" or "rtn".'
+            )
+        observing.require_finite(found)
+        if not np.isfinite(found.value.energy).all():
+            raise ValueError(
+                f"the squares of its inputs overflow float32, and {method} sums them. Check the "
+                'scale of data, or give it a rule with method="hqq" or "rtn".'
+            )
+        if found.along is None and job.plan.recipe.static:
+            raise ValueError(
+                f"its products sum over different axes, and {method} observes only one, which "
+                'static=True cannot do with. Give it a rule without static, or with method="rtn".'
+            )
+    return job._replace(inputs=found.value._replace(tokens=found.tokens), along=found.along or ())
+
+
+def _warn_of_gaps(informed: Mapping[str, Any]) -> None:
+    gaps = {
+        "Inputs that held NaN or Inf were left out for {}. Check data.": lambda f: f.skipped.any(),
+        "data never reached some of the experts or stacked layers of {}, which are therefore "
+        "rounded without it. Pass more data.": lambda f: not f.tokens.all(),
+    }
+    for message, applies in gaps.items():
+        if names := [name for name, found in informed.items() if applies(found)]:
+            warnings.warn(message.format(survey.listed(names)), stacklevel=5)
+
+
+def _as_transformed(found: Observed, q: QTensor, plan: Plan) -> Observed:
+    """The extremes of the input that the codes are multiplied by, from those of each channel."""
+    ends = np.stack([-found.value.low, found.value.high], -1)
+    if q.input_transform is not None:
+        stack = len(plan.stack_of(q))
+        shape = [1 if a - stack in plan.axes.free else n for a, n in enumerate(q.shape)]
+        order = (*range(stack), *(stack + axis for axis in plan.axes.order))
+        scale = np.broadcast_to(q.input_transform.scale, shape).transpose(order)
+        ends = ends * scale.reshape(*ends.shape[:-1], 1)
+    return found._replace(value=ends.max(-2))

@@ -15,7 +15,7 @@ from jaxquant._blocks import Shape
 from jaxquant._contraction import Axes
 from jaxquant._ops import meshes
 from jaxquant._tracing import replay, survey
-from jaxquant._tracing.sites import RaggedDot, Site
+from jaxquant._tracing.sites import Convolution, RaggedDot, Site
 from jaxquant._tracing.views import Same, View
 from jaxquant._weights import Plan
 
@@ -39,11 +39,14 @@ class Observed(NamedTuple):
     """Each array starts with the weight's stacked and batch axes.
 
     `tokens` counts the rows in `value`, and `skipped` the inputs that were left out as not finite.
+    `along` has the contracted axes of one layer along which every product can take an input
+    transform. It is None if a product sums over other axes, and so was not observed.
     """
 
     value: Any
     tokens: Any
     skipped: Any
+    along: Axes | None = None
 
 
 class Layout:
@@ -51,7 +54,7 @@ class Layout:
 
     def __init__(self, plan: Plan, statistic: Statistic, array: Any) -> None:
         stack = len(plan.stack_of(array))
-        self.statistic, self.shape = statistic, array.shape
+        self.statistic, self.shape, self.stack = statistic, array.shape, stack
         self.entries: Axes = (*range(stack), *(stack + axis for axis in plan.axes.batch))
         self.columns: Axes = tuple(stack + axis for axis in plan.axes.contracted)
 
@@ -76,6 +79,22 @@ class Layout:
         if not self.statistic.by_column:
             return not summed & set(self.entries)
         return summed <= set(self.columns) and not others & set(self.columns)
+
+    def transformable(self, site: Site) -> Axes | None:
+        """One layer's axes along which this product takes an input transform. See `Observed`."""
+        if not self.fits(site):
+            return None
+        axes = self.columns if self.reads_in_order(site) else ()
+        if axes and isinstance(site, Convolution):
+            whole = site.equation.params["feature_group_count"] == 1
+            axes = survey.varying(site.view, site.axes.contracted[:1]) if whole else ()
+        return tuple(axis - self.stack for axis in axes)
+
+    def reads_in_order(self, site: Site) -> bool:
+        """Whether the product sums over all of the weight's columns, in their own order."""
+        columns = self.flat_index(site, self.columns).reshape(-1)
+        expected = np.arange(math.prod(self.sizes(self.columns)))
+        return isinstance(columns, np.ndarray) and np.array_equal(columns, expected)
 
     def flat_index(self, site: Site, axes: Axes) -> Any:
         """Each element's place among `axes` of the weight, with batch, free and summed axes."""
@@ -127,6 +146,19 @@ class _Inputs(replay.Replay):
 
 
 class Sharing(_Inputs):
+    """Finds the weights with the same inputs, and narrows `along` to what each product takes."""
+
+    def __init__(self, layouts: Mapping[str, Layout], along: dict[str, Axes | None]) -> None:
+        super().__init__(layouts)
+        self.along = along
+
+    def product(self, site: Site) -> jax.Array:
+        name = site.view.name
+        own = self.layouts[name].transformable(site)
+        if (earlier := self.along.setdefault(name, own)) != own:
+            self.along[name] = None if None in (earlier, own) else ()
+        return super().product(site)
+
     def groups(self) -> list[tuple[str, ...]]:
         """The weights that are reached, together where their statistics would be equal."""
         groups = collections.defaultdict(list)
@@ -177,11 +209,9 @@ class Observer(_Inputs):
 
         halves = []
         if layout.statistic.by_column:
-            columns = layout.flat_index(site, layout.columns).reshape(-1)
-            length = math.prod(layout.sizes(layout.columns))
-            if not isinstance(columns, np.ndarray) or not np.array_equal(
-                columns, np.arange(length)
-            ):
+            if not layout.reads_in_order(site):
+                columns = layout.flat_index(site, layout.columns).reshape(-1)
+                length = math.prod(layout.sizes(layout.columns))
                 rows = jnp.zeros((*rows.shape[:2], length), rows.dtype).at[..., columns].set(rows)
             halves = [axis for axis, cut in site.view.split if set(cut) & set(layout.columns)]
             rows = lax.psum(rows, tuple(halves)) if halves else rows

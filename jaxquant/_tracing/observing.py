@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import operator
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
@@ -10,11 +11,22 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxquant import _ranges, _usage
+from jaxquant._contraction import Axes
+from jaxquant._methods.running import progress
 from jaxquant._ranges import Range
 from jaxquant._tracing import calls, replay, survey
 from jaxquant._tracing.observers import Layout, Observed, Observer, Sharing, Statistic
 from jaxquant._tracing.survey import Arrays, Function
 from jaxquant._weights import Plan
+
+
+class _Batches(itertools.chain[Any]):
+    """Batches that still know their number, or 0, once the first has been looked at."""
+
+    count = 0
+
+    def __length_hint__(self) -> int:
+        return self.count
 
 
 def batches(data: Any) -> tuple[Any, Iterator[Any]]:
@@ -25,10 +37,18 @@ def batches(data: Any) -> tuple[Any, Iterator[Any]]:
         raise TypeError(
             f"data must be an iterable of batches, got {type(data).__name__}. For one, pass [x]."
         )
-    rest = iter(data)
+    count, rest = operator.length_hint(data), iter(data)
     for first in rest:
-        return first, itertools.chain([first], rest)
+        every = _Batches([first], rest)
+        every.count = count
+        return first, every
     raise ValueError("data gave no batches. If it is an iterator that was used up, make a new one.")
+
+
+def with_progress(data: Any) -> Iterable[Any]:
+    every = batches(data)[1]
+    total = operator.length_hint(every) or None
+    return progress("reading data", iterable=every, total=total, unit=" batches")
 
 
 def observe(
@@ -39,7 +59,7 @@ def observe(
 ) -> dict[str, Observed | None]:
     """Each wanted weight's statistic over `fn(arrays, batch)`, or None if no product reaches it.
 
-    `arrays` is any pytree's leaves by name. Weights that multiply the same input get one result.
+    `arrays` is any pytree's leaves by name. Weights that multiply the same input share one value.
     """
     layouts = {
         name: Layout(plan, statistic, arrays[name]) for name, (plan, statistic) in wanted.items()
@@ -56,11 +76,12 @@ def observe(
 
     known: dict[Any, list[tuple[str, ...]]] = {}
     totals: dict[tuple[str, ...], Observed] = {}
-    for batch in batches(data)[1]:
+    along: dict[str, Axes | None] = {}
+    for batch in with_progress(data):
         packed = calls.Packed.of((dict(arrays), batch))
         signature = packed.rest, tuple((a.shape, a.dtype) for a in packed.arrays)
         if signature not in known:
-            sharing = Sharing(layouts)
+            sharing = Sharing(layouts, along)
             jax.eval_shape(functools.partial(replayed, sharing), packed)
             known[signature] = sharing.groups()
         groups = known[signature]
@@ -74,7 +95,7 @@ def observe(
         for name in group:
             earlier = results[name]
             results[name] = total if earlier is None else layouts[name].merge(earlier, total)
-    return results
+    return {name: found and found._replace(along=along[name]) for name, found in results.items()}
 
 
 def _extremes(x: jax.Array) -> jax.Array:
@@ -85,6 +106,13 @@ def _extremes(x: jax.Array) -> jax.Array:
 EXTREMES = Statistic(_extremes, jnp.maximum, by_column=False)
 
 
+def require_finite(observed: Observed) -> None:
+    if ((observed.skipped > 0) & (observed.tokens == 0)).any():
+        raise ValueError(
+            "no finite input reached its layer, or one of its stack. Check data for NaN and Inf."
+        )
+
+
 def as_range(name: str, observed: Observed | None) -> Range:
     """The range of each stacked layer or batch entry. One that had no token takes that of all."""
     with _usage.named(name):
@@ -93,11 +121,7 @@ def as_range(name: str, observed: Observed | None) -> Range:
                 "data never reached its layer, so its input has no static scale. Pass data, or a "
                 "forward=, that reaches it, or give it a rule without static=True."
             )
-        if ((observed.skipped > 0) & (observed.tokens == 0)).any():
-            raise ValueError(
-                "no finite input reached its layer, or one of its stack. Check data for NaN and "
-                "Inf."
-            )
+        require_finite(observed)
     ends = np.asarray(observed.value)
     ends = np.where(np.asarray(observed.tokens)[..., None] > 0, ends, ends.reshape(-1, 2).max(0))
     return Range(

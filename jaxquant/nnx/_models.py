@@ -43,8 +43,8 @@ def quantize_model[M: nnx.Module](
         recipe: a `Recipe`, its name, or a dict from glob to either or to None. Globs match whole
             paths such as "layers/0/q_proj/kernel". The first match wins, and the rest stays float.
         data: batches, which are read once, one at a time, by the float model in evaluation mode
-            under jit. The first shows how parameters are used, and a recipe with `static=True`
-            finds the range of each layer's input on all.
+            under jit. The first shows how parameters are used, and all show a `method` or
+            `static=True` what each layer's input is like.
         forward: `forward(model, batch)` runs the model. The default is `model(batch)`.
 
     >>> model = nnx.Sequential(nnx.Linear(256, 64, rngs=nnx.Rngs(0)), nnx.relu)
@@ -53,7 +53,7 @@ def quantize_model[M: nnx.Module](
     (8576, (1, 64))
     """
     with _copy_of(model, "quantize_model") as model:
-        chosen, data = _select(model, recipe, data, forward)
+        chosen, data = select(model, recipe, data, forward)
         for weight, rule in chosen:
             if rule.static and data is None:
                 raise ValueError(
@@ -81,7 +81,7 @@ def prepare[M: nnx.Module](
     (256, 64)
     """
     with _copy_of(model, "prepare") as model:
-        chosen, data = _select(model, recipe, data, forward)
+        chosen, data = select(model, recipe, data, forward)
         _reading.warn_of_direct_reads(model, [weight for weight, _ in chosen if weight.layers])
         install(model, chosen, data, forward)
     return model
@@ -117,7 +117,7 @@ def convert[M: nnx.Module](model: M) -> M:
     return model
 
 
-def _select(
+def select(
     model: nnx.Module, rules: Rules, data: Iterable[Any] | None, forward: Forward | None
 ) -> tuple[list[tuple[Weight, Recipe]], Iterable[Any] | None]:
     """The chosen weights, and all of `data`, of which a trace may have needed the first batch."""
@@ -141,7 +141,7 @@ def install(
     frozen: bool = False,
 ) -> None:
     """Prepare the chosen weights in place, or with `frozen` give them codes."""
-    plans = {weight.name: _plan(weight, recipe) for weight, recipe in chosen}
+    plans = {weight.name: plan_of(weight, recipe) for weight, recipe in chosen}
     weights = [weight for weight, _ in chosen]
     fn, arrays = _observing.as_function(model, weights, forward)
     tables = [weight.name for weight in weights if _is_table(weight)]
@@ -159,7 +159,7 @@ def install(
     _direct.attach(model, direct)
 
 
-def _plan(weight: Weight, recipe: Recipe) -> Plan:
+def plan_of(weight: Weight, recipe: Recipe) -> Plan:
     array = weight.variable.get_value()
     if weight.direct:
         return weight.direct.plan(recipe, array.shape)
@@ -236,11 +236,15 @@ def _freeze(weight: Weight, q: QTensor | None = None) -> None:
                 layer.mask = None
 
 
+def require_module(model: Any, function: str) -> None:
+    if not isinstance(model, nnx.Module):
+        raise TypeError(f"{function} takes an nnx.Module, got {type(model).__name__}.")
+
+
 @contextlib.contextmanager
 def _copy_of[M: nnx.Module](model: M, function: str) -> Iterator[M]:
     """A copy to change, which afterwards shares nothing with `model`."""
-    if not isinstance(model, nnx.Module):
-        raise TypeError(f"{function} takes an nnx.Module, got {type(model).__name__}.")
+    require_module(model, function)
     copy = _copying.clone(model)
     before = _copying.nodes(copy)
     yield copy

@@ -1,3 +1,8 @@
+import os
+import subprocess
+import sys
+from pathlib import Path
+
 import chex
 import jax
 import jax.numpy as jnp
@@ -73,7 +78,7 @@ def test_one_input_is_kept_once_and_bad_batches_are_counted_without_retracing():
         return (q * k) @ p["o"] + p["table"][jnp.zeros(1, int)]
 
     found = observe(fn, [X, X * np.inf, X[:2], X], dict.fromkeys(["q", "k", "o", "table"], W))
-    assert found["q"] is found["k"] and found["q"] is not found["o"] and found["table"] is None
+    assert found["q"].value is found["k"].value is not found["o"].value and found["table"] is None
     assert (found["q"].tokens, found["q"].skipped) == (10, 1)
     assert len(traces) <= 5  # The survey, and two for each shape.
 
@@ -88,3 +93,9 @@ def test_a_replay_can_tap_and_replace_each_product():
     engine = Doubling(jnp.zeros((3, *X.shape)))
     y = survey.run(engine, lambda p, x: scan(x, p["s"]), PARAMS, X, ["s"])
     chex.assert_trees_all_close((engine.state[0], y), (2 * X @ S[0], engine.state[2]), atol=1e-5)
+
+
+@pytest.mark.slow
+def test_on_several_devices():
+    script = Path(__file__).with_name("on_devices.py")
+    subprocess.run([sys.executable, script], check=True, env=os.environ | {"JAX_PLATFORMS": "cpu"})

@@ -1,0 +1,113 @@
+"""GPTQ (Frantar et al., 2022): the rows that are still to be rounded make up for each row's error.
+
+This is its LDL form (Chee et al., "QuIP", 2023), which needs no inverse. Rows go in the order of
+their inputs' energy, under scales that are fixed beforehand, so the result has no permutation.
+"""
+
+import dataclasses
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxquant import _calibration
+from jaxquant._formats import Format
+from jaxquant._methods.layer import Layer, clipped, encode, grid, rounding_error
+from jaxquant._methods.statistics import relative
+from jaxquant._qtensor import QTensor
+from jaxquant._scheme import format_of
+
+_PANEL = 32  # The rows that one matrix product brings up to date.
+_DAMPING = 0.01
+
+
+def quantize(layer: Layer) -> QTensor:
+    return with_feedback(regularized(layer))
+
+
+@jax.jit
+def regularized(layer: Layer) -> Layer:
+    """The layer with a Hessian that is positive definite, and that carries over to other data.
+
+    Correlations shrink towards none. Those that few tokens show by chance are in proportion to
+    K / tokens, and to the part of an input that the others leave unexplained.
+    """
+    inputs = layer.inputs
+    root, eye = jnp.sqrt(inputs.energy), jnp.eye(inputs.energy.shape[-1])
+    inverse = jnp.where(root > 0, 1 / root, 0)
+    correlation = jnp.where(eye, 1, inputs.gram * inverse[:, None] * inverse[..., None])
+    pivots = jnp.diagonal(jax.vmap(_cholesky)(correlation + _DAMPING * eye), 0, 1, 2) ** 2
+    unexplained = jnp.exp(jnp.log(pivots).mean(1))
+    damping = (_DAMPING + 4 * unexplained * len(eye) / jnp.maximum(inputs.tokens, 1))[:, None, None]
+    size = relative(root)
+    gram = (correlation + damping * eye) / (1 + damping) * size[:, None] * size[..., None]
+    return dataclasses.replace(layer, inputs=inputs._replace(energy=size**2, gram=gram))
+
+
+def _cholesky(matrix: jax.Array) -> jax.Array:
+    """With as much more on the diagonal as float32's rounding makes necessary."""
+
+    def attempt(state: Any) -> Any:
+        extra = state[1] * jnp.diag(jnp.diagonal(matrix))
+        return lax.linalg.cholesky(matrix + extra, symmetrize_input=False), 30 * state[1]
+
+    def failed(state: Any) -> jax.Array:
+        return ~(jnp.diagonal(state[0]) > 0).all() & (state[1] < 1e3)
+
+    return lax.while_loop(failed, attempt, (jnp.zeros_like(matrix), jnp.float32(1e-6)))[0]
+
+
+def _factor(gram: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """The order of the rows, and the lower triangle `F` for which `F.T @ F` is `gram` in it."""
+    rising = jnp.argsort(jnp.diagonal(gram))
+    return rising[::-1], _cholesky(gram[rising][:, rising])[::-1, ::-1].T
+
+
+@jax.jit
+def expected_loss(layer: Layer) -> jax.Array:
+    """Near the output's squared error after `with_feedback`, at a small part of its cost."""
+    order, factor = jax.vmap(_factor)(layer.inputs.gram)
+    errors = jnp.square(layer.as_matrices(rounding_error(layer.weight, layer.plan.scheme))).sum(-1)
+    return jnp.sum(jnp.take_along_axis(errors, order, 1) * jnp.diagonal(factor, 0, 1, 2) ** 2)
+
+
+@jax.jit
+def with_feedback(layer: Layer) -> QTensor:
+    """The codes of a regularized layer."""
+    params = clipped(layer)
+    steps = grid(params, layer.plan.scheme, layer.plan.shape)
+    operands = jax.tree.map(layer.as_matrices, (layer.weight, *steps))
+    sweep = functools.partial(_sweep, format_of(layer.plan.scheme))
+    values = lax.map(lambda matrix: sweep(*matrix), (layer.inputs.gram, *operands))
+    return encode(layer, layer.from_matrices(values), params)
+
+
+def _sweep(
+    fmt: Format, gram: jax.Array, weight: jax.Array, step: jax.Array, offset: jax.Array | None
+) -> jax.Array:
+    """The rounded values of a (K, outputs) matrix."""
+    order, factor = _factor(gram)
+    length, spare = len(order), -len(order) % _PANEL
+    feedback = jnp.pad(jnp.tril(factor / jnp.diagonal(factor)[:, None], -1), (0, spare))
+    # The spare rows come last, and so pass their errors to none.
+    panels = jnp.pad(order, (0, spare)).reshape(-1, _PANEL)
+
+    def panel(errors: jax.Array, index: jax.Array) -> tuple[jax.Array, None]:
+        own, steps, offsets = jax.tree.map(lambda a: a[panels[index]], (weight, step, offset))
+        shares = lax.dynamic_slice_in_dim(feedback, index * _PANEL, _PANEL)
+        within = lax.dynamic_slice_in_dim(shares, index * _PANEL, _PANEL, 1)
+        targets = own + shares @ errors
+
+        def row(i: jax.Array, new: jax.Array) -> jax.Array:
+            ratio = (targets[i] + within[i] @ new) / steps[i]
+            nearest = _calibration.nearest(ratio, fmt, None if offset is None else offsets[i])
+            return lax.dynamic_update_index_in_dim(new, own[i] - steps[i] * nearest, i, 0)
+
+        new = lax.fori_loop(0, _PANEL, row, jnp.zeros_like(own))
+        return lax.dynamic_update_slice_in_dim(errors, new, index * _PANEL, 0), None
+
+    start = jnp.zeros((length + spare, weight.shape[1]), weight.dtype)
+    errors, _ = lax.scan(panel, start, jnp.arange(len(panels)))
+    return weight - errors[jnp.argsort(order)]

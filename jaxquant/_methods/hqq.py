@@ -1,0 +1,89 @@
+"""HQQ (Badri and Shaji, 2023): each block's grid moves to fit its weights, and needs no data.
+
+The loss is the sum of `abs(error) ** 0.7`, which a few large errors hardly sway. Half-quadratic
+splitting sets those aside by soft thresholding, and fits the rest by least squares. What moves is
+the offset, which therefore becomes a float, or in a symmetric scheme the scale.
+"""
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxquant import _blocks, _calibration
+from jaxquant._methods.layer import Layer, encode, grid
+from jaxquant._parts import effective_scale
+from jaxquant._qtensor import QTensor
+from jaxquant._scheme import QParams, format_of
+
+_POWER = 0.7
+_PENALTY, _GROWTH, _STEPS = 2.0, 1.01, 12  # For errors that are counted in steps of the grid.
+
+
+@jax.jit
+def quantize(layer: Layer) -> QTensor:
+    scheme, fmt, shape = layer.plan.scheme, format_of(layer.plan.scheme), layer.plan.shape
+    first = _calibration.calibrate(layer.weight, scheme)
+    if first.offset is not None:
+        # bfloat16 resolves a sixteenth of a step among 16 codes, and no fraction at all among 256.
+        offset = first.offset.astype(jnp.bfloat16 if fmt.bits <= 4 else jnp.float32)
+        first = dataclasses.replace(first, offset=offset)
+    unit, importance = grid(first, scheme, shape)[0], _importance(layer)
+
+    def total(array: jax.Array) -> jax.Array:
+        return _blocks.reduce(jnp.sum, array, _blocks.per_axis(scheme.block, shape))
+
+    def rounded(params: QParams) -> tuple[jax.Array, jax.Array]:
+        """Each code's value before scale and offset, and its error in the first grid's steps."""
+        step, offset = grid(params, scheme, shape)
+        position = layer.weight / step + (0 if offset is None else offset)
+        codes = _calibration.nearest(position, fmt, None)
+        return codes, (position - codes) * (step / unit)
+
+    def fitted(params: QParams, codes: jax.Array, rest: jax.Array) -> QParams:
+        if params.offset is not None:
+            shift = total(importance * rest) / total(importance)
+            offset = (params.offset - shift).astype(params.offset.dtype)
+            return dataclasses.replace(params, offset=offset)
+        shift = total(importance * rest * codes) / jnp.maximum(total(importance * codes**2), 1e-12)
+        step, first_step = (effective_scale(p.scale, p.tensor_scale) for p in (params, first))
+        reach = (step + shift * first_step) * fmt.largest
+        plain = dataclasses.replace(scheme, calibration="minmax")
+        return _calibration.from_range(-reach, reach, plain, first.tensor_scale)
+
+    def improve(state: Any, penalty: jax.Array) -> tuple[Any, None]:
+        params, best, least = state
+        codes, error = rounded(params)
+        size = jnp.abs(error)
+        cost = size**_POWER
+        loss = total(importance * cost)
+        kept = jax.tree.map(
+            lambda new, old: jnp.where(loss < least, new, old),
+            *((p.scale, p.offset) for p in (params, best)),
+        )
+        rest = jnp.sign(error) * jnp.fmin(size, cost / size / penalty)
+        best = QParams(kept[0], kept[1], first.tensor_scale)
+        return (fitted(params, codes, rest), best, jnp.fmin(loss, least)), None
+
+    start = first, first, jnp.full(first.scale.shape, jnp.inf)
+    (_, best, _), _ = lax.scan(improve, start, _PENALTY * _GROWTH ** jnp.arange(_STEPS))
+    if best.offset is None:
+        return encode(layer, layer.weight, best)
+    # Under a step of 1 and no offset, each code rounds to itself.
+    q = encode(layer, rounded(best)[0], QParams(jnp.ones(())))
+    return dataclasses.replace(q, **vars(best))
+
+
+def _importance(layer: Layer) -> jax.Array:
+    """More than 1 for a channel whose weights are smaller than chance explains.
+
+    In a trained model that marks a huge input. A whole-number offset keeps such weights at 0, and
+    the paper's loss would move them off it, which does more harm than all else does good.
+    """
+    size = jnp.abs(layer.as_matrices(layer.weight))
+    logs = jnp.log(size / jnp.maximum(size.mean(1, keepdims=True), 1e-30) + 1e-3).mean(2)
+    chance = 2.5 / size.shape[2] ** 0.5
+    faintness = jnp.maximum(logs.mean(1, keepdims=True) - logs - chance, 0)
+    return jnp.broadcast_to(layer.by_input(jnp.exp(3 * faintness)), layer.plan.shape)

@@ -1,0 +1,34 @@
+"""SmoothQuant (Xiao et al., 2022): the weights take on part of each input channel's range."""
+
+import jax
+import jax.numpy as jnp
+
+from jaxquant import _calibration
+from jaxquant._methods.layer import Layer, encode, rebased, with_basis
+from jaxquant._methods.scaling import best_gain
+from jaxquant._methods.statistics import relative
+from jaxquant._qtensor import QTensor
+
+# At 1 every channel would just fill a static range, and any that other data exceeds would clip.
+_STRENGTHS = (0.5, 0.6, 0.7, 0.8, 0.4, 0.3)
+
+
+@jax.jit
+def quantize(layer: Layer) -> QTensor:
+    gain = smoothing(layer) if layer.along else jnp.ones(())
+    weight = rebased(layer, gain).weight
+    q = encode(layer, weight, _calibration.calibrate(weight, layer.plan.scheme))
+    return with_basis(q, layer, gain) if layer.along else q
+
+
+@jax.jit
+def smoothing(layer: Layer) -> jax.Array:
+    """The gain of each channel. Its strength is searched for where the inputs' error is known."""
+    largest = layer.by_input(jnp.maximum(-layer.inputs.low, layer.inputs.high))
+    inputs, weights = (
+        relative(layer.by_channel(jnp.max, array)) for array in (largest, jnp.abs(layer.weight))
+    )
+    gains = jax.vmap(lambda a: inputs**a / weights ** (1 - a))(jnp.array(_STRENGTHS))
+    # A scale for each token depends on which channels peak together, which no sum records.
+    unknown = layer.rounds_inputs and not layer.plan.recipe.static
+    return gains[0] if unknown else best_gain(layer, gains)

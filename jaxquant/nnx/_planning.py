@@ -1,0 +1,198 @@
+"""Giving each weight the recipe that its effect on the output deserves, within a size."""
+
+import collections
+import dataclasses
+import functools
+import math
+import numbers
+import re
+import warnings
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, Literal
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+
+from jaxquant import _recipe
+from jaxquant._methods import allocation, running
+from jaxquant._methods.allocation import Sensitivity
+from jaxquant._recipe import Recipe
+from jaxquant._tracing import calls, observing, survey
+from jaxquant._weights import Plan
+from jaxquant.nnx import _models, _observing
+from jaxquant.nnx._observing import Forward
+
+_GROUPS = {2: (32,), 3: (128, 64, 32), 4: (128, 64, 32), 5: (128, 64), 6: (128,)}
+_RECIPES = (
+    *(Recipe(f"int{n}", group=g, symmetric=False) for n, groups in _GROUPS.items() for g in groups),
+    Recipe("nf4", group=64),
+    Recipe("int8"),
+)
+
+
+def plan(
+    model: nnx.Module,
+    data: Iterable[Any],
+    *,
+    bits: float,
+    forward: Forward | None = None,
+    recipes: Sequence[Recipe | str] = _RECIPES,
+    method: str | None = None,
+    loss: Literal["kl", "mse"] = "kl",
+) -> dict[str, Recipe | None]:
+    """The rules for `quantize_model` that change the model's output least within a size.
+
+    One backward pass for each batch measures how much the output depends on each weight.
+
+    Args:
+        model: a float NNX model. It is left as it was.
+        data: batches, which are read once, one at a time.
+        bits: the most bits for a weight on average, with scales, offsets and input transforms.
+            Biases and norms do not count.
+        forward: `forward(model, batch)` returns the output. The default is `model(batch)`.
+        recipes: what a weight may get, besides staying float. The default is "nf4" and integers of
+            2 to 8 bits. Name only recipes of 4 and 8 bits to keep every weight on the GPU kernels.
+        method: replaces the method of each of `recipes`.
+        loss: "kl" takes the output's last axis for logits. "mse" suits any other output.
+
+    >>> rngs = nnx.Rngs(0)
+    >>> model = nnx.Sequential(nnx.Linear(256, 256, rngs=rngs), nnx.Linear(256, 8, rngs=rngs))
+    >>> rules = jq.nnx.plan(model, [rngs.normal((16, 256))], bits=4.5, recipes=["w4a16", "w8a16"])
+    >>> {glob: recipe.weights for glob, recipe in rules.items()}
+    {'layers/0/kernel': 'int4', 'layers/1/kernel': 'int8'}
+    """
+    if not isinstance(bits, numbers.Real) or isinstance(bits, bool) or not float(bits) > 0:
+        raise ValueError(f"bits must be a positive number, such as 4.5; got {bits!r}.")
+    if loss not in ("kl", "mse"):
+        raise ValueError(f'loss must be "kl" or "mse", got {loss!r}.')
+    options = _options(recipes, method)
+    _models.require_module(model, "plan")
+    chosen, data = _models.select(model, options[0], data, forward)
+    fn, arrays = _observing.as_function(model, [weight for weight, _ in chosen], forward)
+    plans = {weight.name: _models.plan_of(weight, recipe) for weight, recipe in chosen}
+    sizes = [
+        _sizes(arrays[name].shape, arrays[name].dtype, p, options) for name, p in plans.items()
+    ]
+    count = sum(arrays[name].size for name in plans)
+    if (least := 8 * sum(own.min() for own in sizes) / count) > bits:
+        raise ValueError(
+            f"bits={bits} is too few: the smallest recipes take {math.ceil(100 * least) / 100} "
+            "bits for each weight of this model. Raise bits, or pass smaller recipes=."
+        )
+    sensitivities = _measure(fn, arrays, plans, data, loss)
+    costs = []
+    for name, own in running.progress("planning", iterable=plans.items(), unit=" weights"):
+        found = allocation.losses(arrays[name], sensitivities[name], _varied(own, options))
+        costs.append(np.append(np.nan_to_num(np.asarray(found, np.float64), nan=np.inf), 0))
+    picks = allocation.cheapest(sizes, costs, bits * count / 8)
+    choices = {name: (*options, None)[pick] for name, pick in zip(plans, picks, strict=True)}
+    return _as_globs(choices, [*arrays, *(path for weight, _ in chosen for path in weight.paths)])
+
+
+def _options(recipes: Any, method: str | None) -> tuple[Recipe, ...]:
+    if isinstance(recipes, str | Mapping) or not isinstance(recipes, Iterable) or not recipes:
+        raise TypeError(f'recipes must be a list such as ["w4a16", "w8a16"], got {recipes!r}.')
+    options = map(_recipe.as_recipe, recipes)
+    return tuple(r if method is None else dataclasses.replace(r, method=method) for r in options)
+
+
+def _varied(plan: Plan, options: tuple[Recipe, ...]) -> tuple[Plan, ...]:
+    return tuple(dataclasses.replace(plan, recipe=recipe) for recipe in options)
+
+
+@functools.lru_cache(256)
+def _sizes(shape: Any, dtype: Any, plan: Plan, options: tuple[Recipe, ...]) -> np.ndarray:
+    """The weight's bytes under each option, and in float."""
+    like = jax.ShapeDtypeStruct(shape, dtype)
+    quantized = [running.most_bytes(like, own) for own in _varied(plan, options)]
+    return np.array([*quantized, like.size * like.dtype.itemsize])
+
+
+def _measure(
+    fn: survey.Function, arrays: survey.Arrays, plans: Mapping[str, Plan], data: Any, loss: str
+) -> dict[str, Sensitivity]:
+    @jax.jit
+    def of_batch(packed: calls.Packed, key: jax.Array) -> Any:
+        arrays, batch = packed.tree()
+        weights = {name: arrays[name] for name in plans}
+        gradients = jax.grad(lambda own: _probe(fn(arrays | own, batch), key, loss))(weights)
+        found = {name: Sensitivity.of(gradients[name], plan) for name, plan in plans.items()}
+        return found, {name: jnp.isfinite(weight).all() for name, weight in weights.items()}
+
+    totals, skipped = None, 0
+    for index, batch in enumerate(observing.with_progress(data)):
+        packed = calls.Packed.of((dict(arrays), batch))
+        found, finite = jax.device_get(of_batch(packed, jax.random.key(index)))
+        for name in (name for name in plans if not finite[name]):
+            raise ValueError(f"{name}: the weight holds NaN or Inf, so it cannot be quantized.")
+        if all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(found)):
+            totals = found if totals is None else jax.tree.map(np.add, totals, found)
+        else:
+            skipped += 1
+    if totals is None:
+        raise ValueError("No batch gave finite gradients. Check data for NaN and Inf.")
+    if skipped:
+        warnings.warn(f"{skipped} of the batches gave NaN or Inf, and were left out.", stacklevel=3)
+    return _filled(totals, arrays, plans)
+
+
+def _probe(output: Any, key: jax.Array, loss: str) -> jax.Array:
+    """A random function of the output, whose squared gradient is on average the loss's Hessian."""
+    leaves = [leaf for leaf in jax.tree.leaves(output) if calls.is_array(leaf)]
+    leaves = [leaf for leaf in leaves if jnp.issubdtype(leaf.dtype, jnp.floating)]
+    if not leaves:
+        raise TypeError(
+            f"The model's output is a {type(output).__name__} that holds no float array. Pass a "
+            "forward= that returns the logits."
+        )
+    total = jnp.zeros(())
+    for own, leaf in zip(jax.random.split(key, len(leaves)), leaves, strict=True):
+        y, direction = leaf.astype(jnp.float32), jax.random.rademacher(own, leaf.shape, jnp.float32)
+        if loss == "kl" and y.ndim and y.shape[-1] > 1:
+            p = jax.nn.softmax(jax.lax.stop_gradient(y))
+            direction *= jnp.sqrt(p)
+            direction -= p * direction.sum(-1, keepdims=True)
+        total += jnp.sum(y * direction)
+    return total
+
+
+def _filled(
+    totals: dict[str, Sensitivity], arrays: survey.Arrays, plans: Mapping[str, Plan]
+) -> dict[str, Sensitivity]:
+    """A weight that nothing was learned of counts as typical. Else it would get the fewest bits."""
+    means = {name: own.outputs.sum() / arrays[name].size for name, own in totals.items()}
+    unknown = [name for name, mean in means.items() if not mean > 0]
+    if len(unknown) == len(means):
+        raise ValueError(
+            "The output has no gradient for any weight. Pass a forward= that returns the logits, "
+            "and data that is not all zeros."
+        )
+    if unknown:
+        warnings.warn(
+            f"On this data the output does not depend on {survey.listed(unknown)}, which "
+            "therefore count as typical weights. Pass data, or a forward=, that reaches them.",
+            stacklevel=4,
+        )
+    typical = np.median([mean for mean in means.values() if mean > 0])
+    for name in unknown:
+        inputs, outputs = totals[name]
+        each = typical * arrays[name].size / outputs.size
+        totals[name] = Sensitivity(np.ones_like(inputs), np.full_like(outputs, each))
+    return totals
+
+
+def _as_globs(choices: Mapping[str, Recipe | None], paths: list[str]) -> dict[str, Recipe | None]:
+    """One glob for the commonest recipe of numbered layers, after the exceptions to it."""
+    families = collections.defaultdict(list)
+    for name in choices:
+        families[re.sub(r"(?<![^/])\d+(?![^/])", "*", name)].append(name)
+    rules: dict[str, Recipe | None] = {}
+    for glob, names in families.items():
+        [(common, count)] = collections.Counter(choices[name] for name in names).most_common(1)
+        exact = count > 1 and {path for path in paths if _recipe.matches(glob, path)} == set(names)
+        rules |= {name: choices[name] for name in names if not exact or choices[name] != common}
+        if exact:
+            rules[glob] = common
+    return rules
