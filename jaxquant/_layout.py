@@ -9,6 +9,7 @@ A layout holds no lengths and counts axes from the right, so it stays true when 
 """
 
 import dataclasses
+import math
 from collections.abc import Sequence
 
 import jax
@@ -31,6 +32,7 @@ class Layout:
         interleaved: whether the packed rows are interleaved; see `_packing`.
         held: whether codes are held as floats, so that they can have a gradient.
         remainders: each minor axis's length modulo its block, which shows a cut inside a block.
+            Rows that end in spare bits cannot be cut anywhere, so theirs is their length.
     """
 
     scheme: Scheme
@@ -53,14 +55,25 @@ class Layout:
         minor = [a for a in blocked if a not in last] + list(last)
         if not minor and shape and bits < 8:
             minor = [len(shape) - 1]
-        return cls(
+        layout = cls(
             scheme,
             minor=tuple(axis - len(shape) for axis in minor),
             spare_bits=_packing.spare_bits(shape[minor[-1]], bits) if minor else 0,
             interleaved=bool(minor) and _packing.can_interleave(shape[minor[-1]], bits),
             held=held,
-            remainders=tuple(shape[a] % size if (size := block[a]) else 0 for a in minor),
+            remainders=(),
         )
+        return dataclasses.replace(layout, remainders=layout._remainders(shape))
+
+    def with_block(self, block: Block, shape: Shape) -> "Layout":
+        """For codes that lie alike, but have another shape and other blocks."""
+        layout = dataclasses.replace(self, scheme=dataclasses.replace(self.scheme, block=block))
+        return dataclasses.replace(layout, remainders=layout._remainders(shape))
+
+    def _remainders(self, shape: Shape) -> tuple[int, ...]:
+        block = self.block(len(shape))
+        remainders = tuple(shape[a] % size if (size := block[a]) else 0 for a in self.minor)
+        return (*remainders[:-1], shape[self.minor[-1]]) if self.spare_bits else remainders
 
     @property
     def format(self) -> Format:
@@ -100,11 +113,21 @@ class Layout:
 
     def is_cut(self, stored: Shape) -> bool:
         """Whether codes of this shape have been split inside a block, a code or a span."""
-        shape, block = self.shape(stored), self.block(len(stored))
-        remainders = tuple(shape[a] % size if (size := block[a]) else 0 for a in self.minor)
         unit = self.format.bits * (_packing.SPAN if self.interleaved else 1)
         stray_bits = self.packed and (8 * stored[-1] - self.spare_bits) % unit
-        return remainders != self.remainders or bool(stray_bits)
+        return self._remainders(self.shape(stored)) != self.remainders or bool(stray_bits)
+
+    def why_not_split(self, shape: Shape, axis: int, pieces: int) -> str | None:
+        """The reason that the codes cannot be in that many equal pieces along `axis`, if any."""
+        unit = 1
+        if self.packed and axis == self.minor[-1] + len(shape):
+            unit = _packing.SPAN if self.interleaved else 8 // math.gcd(self.format.bits, 8)
+        return why_not_split(shape, axis, pieces, unit)
+
+    def cuts_blocks(self, shape: Shape, axis: int, pieces: int) -> bool:
+        """Whether that many equal pieces along `axis` would split a block."""
+        size = self.block(len(shape))[axis]
+        return pieces > 1 and size != 1 and (size is None or shape[axis] % (pieces * size) != 0)
 
     def to_stored_order(self, array: jax.Array) -> jax.Array:
         return array.transpose(self.order(array.ndim))
@@ -123,3 +146,15 @@ class Layout:
             length = self.shape(stored.shape)[self.minor[-1]]
             stored = _packing.unpack(stored, self.format, self.interleaved, length)
         return self.to_logical_order(stored)
+
+
+def why_not_split(shape: Shape, axis: int, pieces: int, unit: int = 1) -> str | None:
+    """Likewise for any array, whose pieces have to be multiples of `unit` long."""
+    if pieces == 1 or shape[axis] % (pieces * unit) == 0:
+        return None
+    if shape[axis] % pieces:
+        return f"{pieces} shards do not divide axis {axis} of shape {shape}"
+    return (
+        f"{pieces} shards along axis {axis} of shape {shape} have {shape[axis] // pieces} codes "
+        f"each, and these codes are packed {unit} at a time"
+    )

@@ -17,7 +17,7 @@ from jaxquant._blocks import Shape
 from jaxquant._formats import FormatName
 from jaxquant._layout import Layout
 from jaxquant._parts import Parts
-from jaxquant._scheme import Scheme, as_scheme
+from jaxquant._scheme import Scheme, as_scheme, format_of
 from jaxquant._transform import InputTransform
 
 
@@ -45,6 +45,8 @@ class QTensor:
     >>> q = jq.quantize(jnp.ones((256, 8)), jq.Scheme("int4", (128, 1)))
     >>> q.shape, q.scale.shape, q.nbytes, q.T.shape
     ((256, 8), (2, 8), 1088, (8, 256))
+    >>> q
+    QTensor(float32[256, 8], int4, block=(128, 1), 1,088 bytes, 4.25 bits each)
     """
 
     packed: jax.Array
@@ -159,24 +161,48 @@ class QTensor:
             raise TypeError("A 0-d QTensor has no length.")
         return self.shape[0]
 
-    def partition_specs(self, spec: PartitionSpec) -> "QTensor":
+    def partition_specs(self, spec: PartitionSpec, mesh: Any = None) -> "QTensor":
         """A spec for the logical shape, as a QTensor that holds one spec in place of each leaf.
+
+        Given the `mesh`, scales stay whole along an axis whose shards would cut their blocks, and
+        shards that would cut packed codes apart are refused.
 
         >>> q = jq.quantize(jnp.ones((256, 8)), jq.Scheme("int4", (None, 1)))
         >>> specs = q.partition_specs(jax.P("k", "n"))
         >>> specs.packed, specs.scale
         (P('n', 'k'), P(None, 'n'))
         """
+        shape, layout, transform = self.shape, self._layout, self.input_transform
         if len(spec) > self.ndim:
-            raise ValueError(f"{spec} names more axes than a tensor of shape {self.shape} has.")
-        names = (*spec, *[None] * (self.ndim - len(spec)))
+            raise ValueError(f"{spec} names more axes than a tensor of shape {shape} has.")
+        names, cut = (*spec, *[None] * (self.ndim - len(spec))), []
+        for axis, name in enumerate(names):
+            if mesh is None or name is None:
+                continue
+            pieces = math.prod(mesh.shape[n] for n in (name if type(name) is tuple else [name]))
+            if reason := layout.why_not_split(shape, axis, pieces):
+                raise ValueError(f"Cannot shard by {spec}: {reason}. Split another axis.")
+            cut += [axis] * layout.cuts_blocks(shape, axis, pieces)
 
-        def per_block(leaf: jax.Array) -> PartitionSpec:
-            sizes = zip(names, leaf.shape, strict=True)
-            return PartitionSpec(*(None if count == 1 else name for name, count in sizes))
+        def spread(whole: Sequence[int], leaf: Any) -> Any:
+            split = (None if n == 1 or a in whole else names[a] for a, n in enumerate(leaf.shape))
+            return PartitionSpec(*split)
 
-        packed: Any = PartitionSpec(*(names[axis] for axis in self._layout.order(self.ndim)))
-        return dataclasses.replace(jax.tree.map(per_block, self), packed=packed)
+        specs = jax.tree.map(functools.partial(spread, cut), self)
+        if transform is not None:
+            axes = _transform.axes_of(transform, self.ndim)
+            if transform.rotation and any(names[axis] for axis in axes[1:]):
+                raise ValueError(
+                    f"Cannot shard by {spec}: the input transform rotates axes {axes} as one, of "
+                    "which only the first can be split."
+                )
+            transform = dataclasses.replace(
+                transform,
+                scale=jax.tree.map(functools.partial(spread, ()), transform.scale),
+                permutation=jax.tree.map(functools.partial(spread, axes), transform.permutation),
+            )
+        packed: Any = PartitionSpec(*(names[axis] for axis in layout.order(self.ndim)))
+        return dataclasses.replace(specs, packed=packed, input_transform=transform)
 
     def __matmul__(self, other: Any) -> jax.Array:
         return _matmul(self, other)
@@ -201,12 +227,24 @@ class QTensor:
     __lt__ = __le__ = __gt__ = __ge__ = sum = mean = max = min = _refuse
 
     def __repr__(self) -> str:
+        scheme = self._layout.scheme
+        kind = format_of(scheme).name + " held as floats" * self._layout.held
+        facts = [self._name] if self._name else []  # JAX's own errors print this.
         try:
-            size = f"shape={self.shape}, nbytes={self.nbytes}"
-        except (AttributeError, ValueError):
-            size = f"packed={self.packed!r}"  # The leaves are specs, or the like.
-        name = f"{self._name}, " if self._name else ""  # JAX's own errors print this.
-        return f"QTensor({name}{size}, dtype={self.dtype}, scheme={self._layout.scheme})"
+            facts += [f"{self.dtype}{list(self.shape)}", kind, f"block={self.scheme.block}"]
+            bits = f"{8 * self.nbytes / self.size:.2f} bits each" if self.size else "empty"
+            size = [f"{self.nbytes:,} bytes", bits]
+        except (AttributeError, TypeError, ValueError):  # The leaves are specs, or the like.
+            facts, size = [kind, f"block={scheme.block}"], [f"packed={self.packed!r}"]
+        facts += ["affine"] * (self.offset is not None)
+        facts += ["transformed"] * (self.input_transform is not None)
+        return f"QTensor({', '.join(facts + size)})"
+
+    def __treescope_repr__(self, path: Any, subtree_renderer: Any) -> Any:
+        """For `nnx.display`, which would else list the stored layout as if it were the tensor."""
+        from treescope import rendering_parts
+
+        return rendering_parts.text(repr(self))
 
     def _with(self, parts: Parts, move: Callable[..., Any], *args: Any) -> "QTensor":
         """These parts, with the input transform rearranged alike by `move(transform, *args)`."""

@@ -17,7 +17,7 @@ from jax.custom_derivatives import SymbolicZero
 
 from jaxquant import _usage
 from jaxquant._contraction import Axes, Contraction
-from jaxquant._ops import choice, dispatch
+from jaxquant._ops import choice, dispatch, meshes
 from jaxquant._ops.autodiff import Saved, varying_together
 from jaxquant._ops.quantization import quantize_contracted
 from jaxquant._qtensor import QTensor
@@ -55,27 +55,30 @@ def _forward(how: _Backward, y: Any, x: Any, weight: Any) -> tuple[jax.Array, Sa
         tokens = how.axes.left.free
         codes = _quantize(x.value, how.recipe.activations, tokens) if weight.perturbed else None
     arrays = codes, weight.value if x.perturbed else None
-    return y.value, Saved(arrays, (x.value.dtype, weight.value.dtype))
+    types = tuple((primal.value.dtype, meshes.spec_of(primal.value)) for primal in (x, weight))
+    return y.value, Saved(arrays, types)
 
 
 def _backward(how: _Backward, saved: Saved, dy: Any) -> tuple[None, Any, Any]:
     if isinstance(dy, SymbolicZero):
         return None, None, None
-    (x, weight), (x_dtype, weight_dtype) = saved.arrays, saved.static
+    (x, weight), (x_type, weight_type) = saved.arrays, saved.static
 
-    def gradient(other: QTensor, axes: Contraction, dtype: Any) -> jax.Array:
+    def gradient(other: QTensor, axes: Contraction, dtype: Any, spec: Any) -> jax.Array:
         operands = _usage.as_input(_quantize(dy, how.recipe.gradients, axes.left.contracted)), other
         if axes.swapped().result_order < axes.result_order:  # Spares transposing the result.
             operands, axes = operands[::-1], axes.swapped()
-        return dispatch.product(*operands, axes, how.precision, dtype, None)
+        grad = dispatch.product(*operands, axes, how.precision, dtype, None, spec)
+        mesh = meshes.mesh_of(grad)
+        return meshes.reshard(grad, spec, mesh) if mesh.explicit_axes else grad
 
     dx = dweight = None
     with choice.implementation(how.implementation), _usage.named("a backward pass"):
         if weight is not None:
             codes = _quantize(weight, how.recipe.weights, how.axes.right.free)
-            dx = gradient(codes, how.axes.transposed(), x_dtype)
+            dx = gradient(codes, how.axes.transposed(), *x_type)
         if x is not None:
-            dweight = gradient(_usage.as_input(x), how.axes.swapped().transposed(), weight_dtype)
+            dweight = gradient(_usage.as_input(x), how.axes.swapped().transposed(), *weight_type)
     return None, dx, dweight
 
 
@@ -88,6 +91,17 @@ def _quantize(x: jax.Array, format: Any, summed: Axes) -> QTensor:
     if summed and math.prod(lengths) % _SUMMED_AT_ONCE:
         longest = summed[lengths.index(max(lengths))]
         unit = _SUMMED_AT_ONCE // math.gcd(_SUMMED_AT_ONCE, math.prod(lengths) // max(lengths))
-        x = jnp.pad(x, [(0, -size % unit * (a == longest)) for a, size in enumerate(x.shape)])
+        x = _padded(x, longest, -x.shape[longest] % unit)
     block = tuple(None if axis in summed else 1 for axis in range(x.ndim))
     return quantize_contracted(lax.stop_gradient(x), Scheme(format, block), summed)
+
+
+def _padded(x: jax.Array, axis: int, count: int) -> jax.Array:
+    def spec() -> jax.sharding.PartitionSpec:
+        split = list(meshes.split_of(x))
+        if count % meshes.pieces(split[axis], meshes.mesh_of(x).shape):
+            split[axis] = ()
+        return meshes.as_spec(tuple(split))
+
+    widths = [(0, count * (a == axis)) for a in range(x.ndim)]
+    return meshes.left_to_xla(lambda x: jnp.pad(x, widths), spec, x)

@@ -12,7 +12,7 @@ from jax import lax
 from jaxquant import _blocks, _exact, _inputs
 from jaxquant._blocks import Shape
 from jaxquant._contraction import Side
-from jaxquant._ops import choice
+from jaxquant._ops import choice, meshes
 from jaxquant._ops.quantization import calibrate, fake_quantize, quantize_contracted
 from jaxquant._qtensor import QTensor
 from jaxquant._recipe import Recipe, weight_scheme
@@ -118,7 +118,7 @@ def _parameters(weight: jax.Array, learned: Learned, scheme: Scheme) -> dict[str
     found = calibrate(
         weight, dataclasses.replace(scheme, scale_dtype=np.dtype("float32")) if coarse else scheme
     )
-    working = _exact.working_dtype(found.scale.dtype)
+    learned, working = meshes.alike(learned, found.scale), _exact.working_dtype(found.scale.dtype)
     scale = _corrected(found.scale.astype(working), _GAIN * learned.scale.astype(working))
     largest = float(jnp.finfo(scheme.scale_dtype).max)
     scale = jnp.where(scale < _exact.TINY, _exact.TINY, jnp.where(scale > largest, largest, scale))
@@ -145,25 +145,47 @@ def quantize_weight(weight: Any, plan: Plan, learned: Learned, mask: Any = None)
     """Quantize `weight * mask`: one layer's, or a stack of them along leading axes."""
     plan.stack_of(weight)
     if isinstance(weight, jax.ShapeDtypeStruct):
-        return jax.eval_shape(
-            lambda w, *rest: quantize_weight(w, plan, *rest), weight, learned, mask
-        )
+        q = jax.eval_shape(lambda w, *rest: quantize_weight(w, plan, *rest), weight, learned, mask)
+        return placed(q, meshes.placement(weight))
     weight = _inputs.as_float_array("the weight", weight)
     if mask is not None:
         weight = weight * mask
     for correction in jax.tree.leaves(learned):
         _inputs.require("a learned scale or offset", correction, np.isfinite, "must be finite")
+    return meshes.as_placed(functools.partial(_checked, plan), weight, learned)
+
+
+def _checked(plan: Plan, weight: jax.Array, learned: Learned) -> QTensor:
     q = _quantize(weight, learned, plan)
-    if _inputs.is_concrete(q.scale) and jnp.isnan(q.scale.astype(jnp.float32)).any():
+    if not isinstance(q.scale, jax.core.Tracer) and jnp.isnan(q.scale.astype(jnp.float32)).any():
         _inputs.require("the weight", weight, np.isfinite, "must be finite to be quantized")
+        if not jnp.isfinite(weight).all():  # It is spread over hosts, so none can quote the value.
+            raise ValueError("the weight holds NaN or Inf, but must be finite to be quantized.")
         raise ValueError(f"its scales overflow {q.scale.dtype}. Use a wider scale_dtype.")
     return q
+
+
+def placed(q: QTensor, sharding: jax.NamedSharding | None) -> QTensor:
+    """`q`, concrete or abstract, split as a float weight with `sharding` is."""
+    if sharding is None:
+        return q
+
+    def put(leaf: Any, spec: jax.P) -> Any:
+        own = sharding.update(spec=spec)
+        if isinstance(leaf, jax.ShapeDtypeStruct):
+            return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=own)
+        return jax.device_put(leaf, own)
+
+    return jax.tree.map(put, q, q.partition_specs(sharding.spec, sharding.mesh))
 
 
 @functools.partial(jax.jit, static_argnums=2)
 def _quantize(weight: jax.Array, learned: Learned, plan: Plan) -> QTensor:
     axes = plan.axes
     if weight.ndim > len(axes.order):
+        if meshes.is_automatic(meshes.mesh_of(weight)) or meshes.split_of(weight)[0]:
+            # A loop would gather layers that lie on different devices.
+            return jax.vmap(lambda *layer: _quantize(*layer, plan))(weight, learned)
         return lax.map(lambda layer: _quantize(*layer, plan), (weight, learned))
     # Kernels read (batch, output, contracted). Axes that are named here cannot be mapped over.
     in_order = sorted(axes.batch + axes.free) == [*axes.batch, *axes.free]

@@ -1,5 +1,6 @@
 """The GPU that kernels will run on."""
 
+import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -29,27 +30,21 @@ def why_not_hopper() -> str:
     return f"the kernels need a Hopper GPU (H100, H200), and the device is {current().device_kind}"
 
 
-def why_not_on_mesh(*operands: Any) -> str | None:
-    if any(jax.typeof(leaf).sharding.mesh.size > 1 for leaf in jax.tree.leaves(operands)):
-        return "the operands are on a mesh of several devices, and the kernel runs on one"
-    return None
-
-
 def cores() -> int:
     """The number of multiprocessors. Without a Hopper GPU, kernels are planned for an H100."""
     return current().core_count if is_hopper() else _H100_CORES
 
 
-def require_cuda(x: jax.Array) -> jax.Array:
-    """`x`, in a computation that only lowers for CUDA.
+def require_cuda(x: jax.Array, on_mesh: bool) -> jax.Array:
+    """`x`, in a computation that only lowers for CUDA, and for one device unless `on_mesh`.
 
     The platform is not known until then: a CPU host may export a program for a GPU, and a GPU host
     may be handed CPU arrays.
     """
-    return _require_cuda.bind(x)
+    return _require_cuda.bind(x, on_mesh=on_mesh)
 
 
-def _refuse(ctx: Any, x: Any) -> Sequence[Any]:
+def _refuse(ctx: Any, x: Any, on_mesh: bool) -> Sequence[Any]:
     raise ValueError(
         'implementation="pallas" needs a Hopper GPU (H100, H200), but this call runs on '
         f'{", ".join(ctx.module_context.platforms)}. Use "auto", or "interpret" to run the '
@@ -57,9 +52,20 @@ def _refuse(ctx: Any, x: Any) -> Sequence[Any]:
     )
 
 
+def _accept(ctx: Any, x: Any, on_mesh: bool) -> Sequence[Any]:
+    if not on_mesh and getattr(ctx.module_context.axis_context, "num_devices", 1) > 1:
+        warnings.warn(
+            "A kernel runs in a program for several devices, but its operands showed no mesh while "
+            "it was traced, so every device gathers them whole. Call it under jax.set_mesh, or "
+            "put the weights on the mesh with jax.device_put.",
+            stacklevel=1,
+        )
+    return [x]
+
+
 _require_cuda = Primitive("require_cuda")
-_require_cuda.def_impl(lambda x: jax.jit(require_cuda)(x))
-_require_cuda.def_abstract_eval(lambda x: x)
+_require_cuda.def_impl(lambda x, on_mesh: jax.jit(require_cuda, static_argnums=1)(x, on_mesh))
+_require_cuda.def_abstract_eval(lambda x, on_mesh: x)
 batching.defvectorized(_require_cuda)
 mlir.register_lowering(_require_cuda, _refuse)
-mlir.register_lowering(_require_cuda, lambda ctx, x: [x], platform="cuda")
+mlir.register_lowering(_require_cuda, _accept, platform="cuda")

@@ -12,7 +12,7 @@ import numpy as np
 
 from jaxquant import _calibration, _packing, _rounding
 from jaxquant._blocks import Shape
-from jaxquant._kernels import arithmetic, device, panels
+from jaxquant._kernels import arithmetic, panels
 from jaxquant._kernels.arithmetic import Grid
 from jaxquant._kernels.panels import Operand
 from jaxquant._kernels.registers import per_row
@@ -55,7 +55,7 @@ def why_not(
         return f"groups of {view.run} are not a multiple of {_packing.SPAN}"
     if if_faster and (math.prod(shape) < _WORTH_A_LAUNCH or not view.is_dense):
         return "XLA is faster at this shape"
-    return device.why_not_on_mesh(arrays)
+    return None
 
 
 @functools.partial(jax.jit, static_argnames=("how", "interpret"))

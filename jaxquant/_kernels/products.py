@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxquant._contraction import Contraction
-from jaxquant._kernels import device, eight_bit_products, transposed_products, weight_only_products
+from jaxquant._kernels import eight_bit_products, transposed_products, weight_only_products
 from jaxquant._parts import Parts
 
 
@@ -34,7 +34,7 @@ def why_not(
     reason = _family(x, weight, axes).why_not(x, weight, axes.following(weight.order))
     if reason is None and getattr(x, "dtype", None) == jnp.float32 and _is_raised(precision):
         return "the precision asks for more of float32's bits than the 11 that the kernel keeps"
-    return reason or device.why_not_on_mesh(x, weight)
+    return reason
 
 
 def _is_raised(precision: Any) -> bool:

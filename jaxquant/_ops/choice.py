@@ -2,20 +2,25 @@
 
 import contextlib
 import functools
+import threading
 import warnings
 from collections.abc import Callable, Iterator
 from typing import Any, Literal, get_args
 
 import jax
+import numpy as np
 from jax import lax
 
 from jaxquant._kernels import device
+from jaxquant._ops import meshes
+from jaxquant._ops.autodiff import varying_together
 
 type Implementation = Literal["auto", "xla", "pallas", "interpret"]
 
 _NAMES = get_args(Implementation.__value__)
 _current = jax.make_user_context("auto")
 _warned: set[object] = set()
+_interpreter = threading.Lock()
 
 
 @contextlib.contextmanager
@@ -75,13 +80,36 @@ def run[T](path: Implementation, xla: Callable[..., T], kernel: Callable[..., T]
     """Call `xla(*args)` or `kernel(*args, interpret=...)`, for a path from `choose`."""
     if path == "xla":
         return xla(*args)
-    if path == "interpret":
-        return kernel(*args, interpret=True)
-    if path == "pallas":
-        return kernel(*jax.tree.map(device.require_cuda, args), interpret=False)
-    return lax.platform_dependent(
-        *args, cuda=functools.partial(kernel, interpret=False), default=xla
-    )
+    mesh = meshes.mesh_of(args)
+
+    def on_kernel(*args: Any) -> T:
+        if path == "interpret":
+            call = functools.partial(kernel, interpret=True)
+            result = _in_turn(call, *args) if mesh.size > 1 else call(*args)
+        else:
+            if path == "pallas" or jax.device_count() > 1:
+                args = jax.tree.map(lambda x: device.require_cuda(x, not mesh.empty), args)
+            result = kernel(*args, interpret=False)
+        return varying_together(result, args)[0]  # A kernel's results do not say that they vary.
+
+    # Of the explicit axes, only those that `vmap` hides can be left by now.
+    call = meshes.over_mapped_axes(on_kernel) if mesh.explicit_axes else on_kernel
+    return lax.platform_dependent(*args, cuda=call, default=xla) if path == "auto" else call(*args)
+
+
+def _in_turn[T](interpreted: Callable[..., T], *args: Any) -> T:
+    """Call it for one device at a time, since the interpreter confuses their barriers."""
+    call = jax.jit(interpreted)
+
+    def on_host(*args: Any) -> T:
+        with _interpreter, jax.set_mesh(None):
+            return jax.tree.map(np.asarray, call(*jax.tree.map(np.asarray, args)))
+
+    def plain(array: Any) -> jax.ShapeDtypeStruct:
+        return jax.ShapeDtypeStruct(array.shape, array.dtype)
+
+    like = jax.tree.map(plain, jax.eval_shape(interpreted, *args))
+    return jax.pure_callback(on_host, like, *args, vmap_method="sequential")
 
 
 def run_backward[T](

@@ -10,7 +10,7 @@ import numpy as np
 from jax import lax
 
 from jaxquant import _usage
-from jaxquant._ops import choice, products, transforms
+from jaxquant._ops import choice, meshes, products, transforms
 from jaxquant._qtensor import QTensor, parts_of
 from jaxquant._xla import convolution as xla
 
@@ -74,8 +74,19 @@ def conv_general_dilated(
     pads = tuple((int(before), int(after)) for before, after in pads)
     precision = tuple(precision) if isinstance(precision, list) else precision
     window = xla.Window(strides, pads, spread, dilation, axes, *groups, precision)
-    operands = (parts_of(x) if isinstance(x, QTensor) else x for x in (lhs, rhs))
-    return products.placed(_convolve(window, result.shape, dtype, *operands), out_sharding)
+    lhs, rhs = (parts_of(x) if isinstance(x, QTensor) else x for x in (lhs, rhs))
+
+    def spec() -> jax.sharding.PartitionSpec:
+        """Examples and output channels are split as they were."""
+        examples, channels = (
+            meshes.split_of(lhs)[axes.lhs_spec[0]],
+            meshes.split_of(rhs)[axes.rhs_spec[0]],
+        )
+        split = dict(zip(axes.out_spec, meshes.joined((examples,), (channels,)), strict=False))
+        return meshes.as_spec(tuple(split.get(axis, ()) for axis in range(lhs.ndim)))
+
+    convolve = functools.partial(_convolve, window, result.shape, dtype)
+    return products.placed(meshes.left_to_xla(convolve, spec, lhs, rhs), out_sharding)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2))

@@ -10,13 +10,12 @@ import numpy as np
 from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
 
 from jaxquant import _exact, _inputs, _transform, _usage
-from jaxquant._kernels import elementwise as kernels
-from jaxquant._ops import choice
+from jaxquant._ops import choice, meshes
+from jaxquant._ops import sharded_elementwise as sharded
 from jaxquant._ops.autodiff import Saved, is_perturbed, like, varying_together
 from jaxquant._parts import Parts, effective_scale
 from jaxquant._qtensor import QTensor, parts_of
 from jaxquant._rounding import Gradients, Rounding
-from jaxquant._xla import elementwise as xla
 
 
 def dequantize(
@@ -36,15 +35,26 @@ def dequantize(
         _inputs.as_float_dtype(q.dtype if dtype is None else dtype)
     )
     _usage.record(q, "dequantize", "dequantized, and not an operand of a product")
-    parts, wanted = parts_of(q), choice.resolve(implementation)
-    obstacle = kernels.why_not(Rounding(parts.layout), parts.shape, dtype, parts, wanted == "auto")
-    path = choice.choose(wanted, obstacle, blackwell=True)[0] if q.size else "xla"
-    return _dequantize(path, dtype, parts, q.input_transform)
+
+    def placed(parts: Parts, transform: Any) -> jax.Array:
+        path = sharded.choose_path(Rounding(parts.layout), parts, dtype, implementation)
+        return _dequantize(path, dtype, parts, transform)
+
+    return meshes.as_placed(placed, parts_of(q), q.input_transform)
 
 
 @jax.jit
 def take_rows(q: QTensor, ids: jax.Array) -> jax.Array:
     """`jnp.take(dequantize(q), ids, axis=0)`, which gives NaN for an id out of range."""
+
+    def spec() -> jax.sharding.PartitionSpec:
+        leading, own = meshes.split_of(ids), meshes.split_of(parts_of(q))[1:]
+        return meshes.as_spec(meshes.joined(leading, own))
+
+    return meshes.left_to_xla(_take_rows, spec, q, ids)
+
+
+def _take_rows(q: QTensor, ids: jax.Array) -> jax.Array:
     taken = q[ids]
     rows = _dequantize("xla", q.dtype, parts_of(taken), taken.input_transform)
     ids, count = ids.astype(jnp.int32), q.shape[0]
@@ -58,18 +68,28 @@ def _dequantize(
 ) -> jax.Array:
     if transform is not None:
         stored = _dequantize(path, _exact.working_dtype(dtype), parts)
-        values = _transform.apply(transform, stored, parts.ndim, transposed=True)
+        undo = functools.partial(_transform.apply, ndim=parts.ndim, transposed=True)
+        values = meshes.left_to_xla(undo, lambda: meshes.spec_of(stored), transform, stored)
         return _exact.narrow(values, dtype, keep=jnp.isinf(values))
     if parts.tensor_scale is not None:
         scale = effective_scale(parts.scale, parts.tensor_scale)
         parts = dataclasses.replace(parts, scale=scale, tensor_scale=None)
-    return _one_level(path, dtype, *varying_together(parts))
+
+    def body(parts: Parts) -> jax.Array:
+        return _one_level(path, dtype, *varying_together(parts))
+
+    if shards := sharded.explicit_shards(Rounding(parts.layout), parts):
+        return meshes.run(sharded.dequantize(shards, body, parts), meshes.mesh_of(parts), parts)
+    return body(parts)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
 def _one_level(path: choice.Implementation, dtype: np.dtype, parts: Parts) -> jax.Array:
-    on_xla, on_kernel = (functools.partial(end.dequantize, dtype=dtype) for end in (xla, kernels))
-    return choice.run(path, on_xla, on_kernel, parts)
+    def bind(end: Any, _: Rounding) -> Any:
+        return functools.partial(end.dequantize, dtype=dtype)
+
+    ends = sharded.ends(Rounding(parts.layout), path, dtype, bind, sharded.dequantize)
+    return choice.run(path, *ends, parts)
 
 
 def _forward(path: choice.Implementation, dtype: np.dtype, primal: Any) -> tuple[jax.Array, Saved]:
@@ -82,10 +102,13 @@ def _backward(path: choice.Implementation, _: np.dtype, saved: Saved, dy: Any) -
     if isinstance(dy, SymbolicZero):
         return (None,)
     parts = saved.arrays
-    on_xla, on_kernel = (
-        functools.partial(end.dequantize_backward, saved.static) for end in (xla, kernels)
-    )
-    gradients = choice.run_backward(path, on_xla, on_kernel, parts, dy)
+
+    def bind(end: Any, _: Rounding) -> Any:
+        return functools.partial(end.dequantize_backward, saved.static)
+
+    per_shard = functools.partial(sharded.dequantize_backward, saved.static)
+    ends = sharded.ends(Rounding(parts.layout), path, dy.dtype, bind, per_shard)
+    gradients = choice.run_backward(path, *ends, parts, dy)
     dcode, ds, dz = map(like, gradients, (parts.packed, parts.scale, parts.offset))
     return (Parts(dcode, ds, dz, None, parts.layout),)
 

@@ -12,11 +12,13 @@ from jaxquant import _exact, _usage
 from jaxquant._contraction import Contraction
 from jaxquant._kernels import device
 from jaxquant._kernels import products as kernels
-from jaxquant._ops import choice, transforms
+from jaxquant._ops import choice, meshes, sharded_products, transforms
 from jaxquant._ops.autodiff import Saved, is_perturbed, varying_together
 from jaxquant._ops.dequantization import dequantize
+from jaxquant._ops.sharded_products import Division
 from jaxquant._parts import Parts
 from jaxquant._qtensor import QTensor, parts_of
+from jaxquant._xla import integer_products
 from jaxquant._xla import products as xla
 
 
@@ -26,6 +28,8 @@ class _Product:
     precision: Any
     dtype: np.dtype
     path: choice.Implementation
+    # A shard's part of a sum is wide. Its cotangent has no more bits than the sum's own dtype.
+    sum_dtype: np.dtype | None = None
 
 
 def product(
@@ -35,16 +39,23 @@ def product(
     precision: Any,
     dtype: np.dtype,
     implementation: str | None,
+    out_sharding: Any = None,
 ) -> jax.Array:
-    """The product of operands of which at least one is quantized."""
+    """The product of operands of which at least one is quantized.
+
+    `out_sharding` is where the caller will put the result, which tells how to divide the work.
+    """
     if not isinstance(right, QTensor) or (
         transforms.is_transformed(left) and not transforms.is_transformed(right)
     ):
-        return product(right, left, axes.swapped(), precision, dtype, implementation)
+        return product(right, left, axes.swapped(), precision, dtype, implementation, out_sharding)
+    precision = tuple(precision) if isinstance(precision, list) else precision
 
     def multiply(a: Any, b: Any, dtype: np.dtype) -> jax.Array:
         if isinstance(a, QTensor) or isinstance(b, QTensor):
-            return product(a, b, axes, precision, dtype, implementation)
+            return product(a, b, axes, precision, dtype, implementation, out_sharding)
+        if division := _divide(a, b, axes, out_sharding):
+            return _per_shard(_Product(axes, precision, dtype, "xla"), division, a, b)
         return xla.float_product(a, b, axes, precision, dtype)
 
     if transforms.is_transformed(right):
@@ -59,20 +70,20 @@ def product(
         return multiply(left, right, dtype)
     wanted = choice.resolve(implementation)
     x, weight = parts_of(left) if isinstance(left, QTensor) else left, parts_of(right)
+    division = _divide(x, weight, axes, out_sharding)
+    own = division.abstract(x, weight) if division else (x, weight)
     path: choice.Implementation
     reason: str | None
     if 0 in x.shape + weight.shape:
         path, reason = "xla", "the product is empty"
     else:
-        obstacle = kernels.why_not(x, weight, axes, precision, dtype)
+        obstacle = kernels.why_not(*own, axes, precision, dtype)
+        if obstacle and own[1].shape != weight.shape:
+            obstacle = _in_shards(own[1], obstacle)
+        obstacle = obstacle or meshes.why_not(meshes.mesh_of(x, weight), wanted)
         path, reason = choice.choose(wanted, obstacle)
         if wanted == "auto" and obstacle and device.is_hopper() and not _usage.is_recording():
-            choice.warn_once(
-                (right.scheme, right.shape, obstacle),
-                f"{_usage.name_of(right) or 'A weight'} of shape {right.shape} in {right.scheme} "
-                f"runs on XLA, which is slower than a kernel: {obstacle}. jq.explain lists every "
-                'weight\'s path, and implementation="xla" silences this.',
-            )
+            _warn_of_xla(_usage.name_of(right), right.shape, right.scheme, obstacle)
     for operand in (left, right):
         if isinstance(operand, QTensor):
             _usage.record(
@@ -80,8 +91,47 @@ def product(
                 "pallas" if path == "auto" else path,
                 reason or kernels.name(x, weight, axes),
             )
-    precision = tuple(precision) if isinstance(precision, list) else precision
-    return _jitted(_Product(axes, precision, dtype, path), *varying_together(x, weight))
+    how = _Product(axes, precision, dtype, path)
+    if division:
+        return _per_shard(how, division, x, weight)
+    return _jitted(how, *varying_together(x, weight))
+
+
+def _warn_of_xla(name: str | None, shape: Any, scheme: Any, obstacle: str) -> None:
+    choice.warn_once(
+        (scheme, shape, obstacle),
+        f"{name or 'A weight'} of shape {shape} in {scheme} runs on XLA, which is slower than a "
+        f"kernel: {obstacle}. jq.explain lists every weight's path, and "
+        'implementation="xla" silences this.',
+    )
+
+
+def _in_shards(shard: Parts, obstacle: str) -> str:
+    return f"in shards of shape {shard.shape}, {obstacle}"
+
+
+def _divide(x: Any, weight: Any, axes: Contraction, out_sharding: Any) -> Division | None:
+    """The product's shards, if the mesh has explicit axes."""
+    mesh = meshes.mesh_of(x, weight)
+    if not mesh.explicit_axes:
+        return None
+    spec = getattr(out_sharding, "spec", out_sharding)
+    result = None if spec is None else meshes.as_split(spec, len(axes.result_order))
+    free = meshes.free_axes(mesh)
+    splits = meshes.free_split_of(x, free), meshes.free_split_of(weight, free), result
+    return sharded_products.divide(x, weight, axes, mesh.shape, splits)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _per_shard(how: _Product, division: Division, x: Any, weight: Any) -> jax.Array:
+    def multiply(x: Any, weight: Any, dtype: np.dtype) -> jax.Array:
+        if not isinstance(weight, Parts):
+            return xla.float_product(x, weight, how.axes, how.precision, dtype)
+        own = dataclasses.replace(how, dtype=dtype, sum_dtype=how.dtype)
+        return _jitted(own, *varying_together(x, weight))
+
+    per_shard = division.per_shard(multiply, x, weight, how.dtype)
+    return meshes.run(per_shard, meshes.mesh_of(x, weight), x, weight)
 
 
 def _is_held(operand: Any) -> bool:
@@ -91,9 +141,41 @@ def _is_held(operand: Any) -> bool:
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
 def _differentiable(how: _Product, x: Any, weight: Parts) -> jax.Array:
-    options: dict[str, Any] = {"axes": how.axes, "dtype": how.dtype}
-    on_xla = functools.partial(xla.product, precision=how.precision, **options)
-    return choice.run(how.path, on_xla, functools.partial(kernels.product, **options), x, weight)
+    mesh = meshes.mesh_of(x, weight)
+    on_xla, on_kernel = functools.partial(_on_xla, how), functools.partial(_on_kernel, how)
+    if meshes.is_automatic(mesh) and mesh.are_all_axes_auto:
+        on_kernel = functools.partial(_partitioned, how)
+        # XLA would gather the codes for a loop over their groups.
+        if isinstance(x, Parts) and integer_products.has_groups(x, weight, how.axes):
+            on_xla = functools.partial(_partitioned, dataclasses.replace(how, path="xla"))
+    return choice.run(how.path, on_xla, on_kernel, x, weight)
+
+
+def _on_xla(how: _Product, x: Any, weight: Parts) -> jax.Array:
+    return xla.product(x, weight, how.axes, how.precision, how.dtype)
+
+
+def _on_kernel(how: _Product, x: Any, weight: Parts, interpret: bool) -> jax.Array:
+    return kernels.product(x, weight, how.axes, how.dtype, interpret)
+
+
+def _partitioned(how: _Product, x: Any, weight: Parts, interpret: bool = False) -> jax.Array:
+    """On an automatic mesh, where only the compiler learns whether a kernel takes the shards."""
+    shape, scheme = weight.shape, weight.layout.scheme
+
+    def multiply(x: Any, weight: Parts, dtype: np.dtype) -> jax.Array:
+        own = dataclasses.replace(how, dtype=dtype)
+        if how.path == "xla":
+            return _on_xla(own, x, weight)
+        obstacle = kernels.why_not(x, weight, how.axes, how.precision, dtype)
+        if obstacle is None:
+            return _on_kernel(own, x, weight, interpret)
+        choice.choose(how.path, _in_shards(weight, obstacle))  # Raises if a kernel was asked for.
+        _warn_of_xla(None, shape, scheme, _in_shards(weight, obstacle))
+        return _on_xla(own, x, weight)
+
+    whole = functools.partial(multiply, dtype=how.dtype)
+    return sharded_products.partitioned(whole, multiply, how.axes, how.dtype, repr(how), x, weight)
 
 
 def _forward(how: _Product, *primals: Any) -> tuple[jax.Array, list[Saved]]:
@@ -112,6 +194,8 @@ def _forward(how: _Product, *primals: Any) -> tuple[jax.Array, list[Saved]]:
 def _backward(how: _Product, saved: list[Saved], dy: Any) -> tuple[Any, Any]:
     if isinstance(dy, SymbolicZero):
         return None, None
+    if how.sum_dtype is not None:
+        dy, how = dy.astype(how.sum_dtype), dataclasses.replace(how, sum_dtype=None)
 
     def gradient(own: Saved, other: Any, axes: Contraction) -> Any:
         wanted, float_dtype = own.static

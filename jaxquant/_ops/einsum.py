@@ -70,11 +70,11 @@ def einsum(
     strong = products.result_dtype(None, *(v for v, w in zip(values, weak, strict=True) if not w))
     values = [v.astype(strong) if w else v for v, w in zip(values, weak, strict=True)]
 
-    def multiply(a: Any, b: Any, *options: Any) -> jax.Array:
+    def multiply(a: Any, b: Any, *options: Any, **where: Any) -> jax.Array:
         if products.any_quantized(None, a, b):
-            return products.dot_general(a, b, *options, implementation=implementation)
+            return products.dot_general(a, b, *options, implementation=implementation, **where)
         common = jnp.result_type(a, b)
-        return lax.dot_general(a.astype(common), b.astype(common), *options[:2])
+        return lax.dot_general(a.astype(common), b.astype(common), *options[:2], **where)
 
     return chain(
         multiply, subscripts, values, optimize, precision, preferred_element_type, out_sharding
@@ -90,16 +90,26 @@ def chain(
     preferred_element_type: Any = None,
     out_sharding: Any = None,
 ) -> jax.Array:
-    """An einsum, with `multiply(a, b, dimension_numbers, precision, dtype)` for each product."""
+    """An einsum, with `multiply(a, b, dimension_numbers, precision, dtype)` for each product.
+
+    With an `out_sharding`, `multiply` gets one too, as a keyword.
+    """
     dtype = products.result_dtype(preferred_element_type, *values)
     stack, output, path = _parse(subscripts, values, optimize)
+
+    def placing(a: Any, b: Any, numbers: Any, letters: str) -> jax.Array:
+        if out_sharding is None:
+            return multiply(a, b, numbers, precision, dtype)
+        sources = [output.index(letter) if letter in output else None for letter in letters]
+        wanted = products.rearranged(out_sharding, len(output), sources)
+        return multiply(a, b, numbers, precision, dtype, out_sharding=wanted)
 
     for indices in path:
         term, *others = _take(stack, indices)
         while others:
             other = others.pop(0)
             needed = output + "".join(t.letters for t in stack + others)
-            term = _contract(term, other, needed, precision, dtype, multiply)
+            term = _contract(term, other, needed, dtype, placing)
         stack.append(term)
     [term] = stack
     if term.quantized or sorted(term.letters) != sorted(output):
@@ -123,7 +133,7 @@ def _parse(subscripts: str, values: list[Any], optimize: Any) -> tuple[list[_Ter
 
 
 def _contract(
-    a: _Term, b: _Term, needed: str, precision: Any, dtype: Any, multiply: Callable[..., jax.Array]
+    a: _Term, b: _Term, needed: str, dtype: Any, multiply: Callable[..., jax.Array]
 ) -> _Term:
     for letter in sorted(set(a.letters) & set(b.letters)):
         m, n = (term.value.shape[term.letters.index(letter)] for term in (a, b))
@@ -143,4 +153,5 @@ def _contract(
         tuple(tuple(map(t.letters.index, role)) for t in (a, b)) for role in (summed, batch)
     )
     free = [letter for letter in a.letters + b.letters if letter not in shared]
-    return _Term("".join(batch + free), multiply(a.value, b.value, numbers, precision, dtype))
+    letters = "".join(batch + free)
+    return _Term(letters, multiply(a.value, b.value, numbers, letters))

@@ -1,5 +1,6 @@
 """dot_general and matmul."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -9,7 +10,7 @@ from jax import lax
 
 from jaxquant import _inputs
 from jaxquant._contraction import Contraction
-from jaxquant._ops import choice, dispatch
+from jaxquant._ops import choice, dispatch, meshes
 from jaxquant._qtensor import QTensor
 
 
@@ -39,7 +40,7 @@ def dot_general(
     lhs, rhs = as_operand("lhs", lhs), as_operand("rhs", rhs)
     axes = Contraction.of(dimension_numbers, lhs.shape, rhs.shape)
     dtype = result_dtype(preferred_element_type, lhs, rhs)
-    y = dispatch.product(lhs, rhs, axes, precision, dtype, implementation)
+    y = dispatch.product(lhs, rhs, axes, precision, dtype, implementation, out_sharding)
     return placed(y, out_sharding)
 
 
@@ -86,10 +87,12 @@ def matmul(
         ((a.ndim - 1,), (max(b.ndim - 2, 0),)),
         ([a_axes.index(axis) for axis in batch], [b_axes.index(axis) for axis in batch]),
     )
-    y = dot_general(a, b, numbers, implementation=implementation, **options)
     order = batch + [axis for axis in a_axes if axis not in batch] + [rank] * (a.ndim > 1)
     order += [axis for axis in b_axes if axis not in batch] + [rank + 1] * (b.ndim > 1)
-    return placed(y.transpose(np.argsort(order).tolist()), out_sharding)
+    places = np.argsort(order).tolist()
+    wanted = rearranged(out_sharding, len(order), np.argsort(places).tolist())
+    y = dot_general(a, b, numbers, implementation=implementation, out_sharding=wanted, **options)
+    return y.transpose(places)
 
 
 def any_quantized(implementation: str | None, *operands: Any) -> bool:
@@ -113,6 +116,18 @@ def as_operand(name: str, value: Any) -> jax.Array | QTensor:
 def result_dtype(preferred: Any, *operands: jax.Array | QTensor) -> np.dtype:
     dtype = jnp.result_type(*(x.dtype for x in operands)) if preferred is None else preferred
     return jax.dtypes.canonicalize_dtype(_inputs.as_float_dtype(dtype, "preferred_element_type"))
+
+
+def rearranged(sharding: Any, ndim: int, sources: Sequence[int | None]) -> Any:
+    """For an array whose axes will become the axes `sources` of one with `sharding`."""
+    if sharding is None:
+        return None
+    spec = getattr(sharding, "spec", sharding)
+    if len(spec) > ndim:
+        raise ValueError(f"out_sharding={spec} names more axes than the result's {ndim}.")
+    split = meshes.as_split(spec, ndim)
+    spec = spec.update(partitions=[None if a is None else split[a] or None for a in sources])
+    return sharding.update(spec=spec) if hasattr(sharding, "spec") else spec
 
 
 def placed(y: jax.Array, sharding: Any) -> jax.Array:

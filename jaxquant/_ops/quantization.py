@@ -7,10 +7,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxquant import _blocks, _calibration, _exact, _inputs
+from jaxquant import _blocks, _exact, _inputs
 from jaxquant._formats import FormatName
 from jaxquant._layout import Layout
-from jaxquant._ops import choice, rounding
+from jaxquant._ops import choice, meshes, rounding, sharded_elementwise
 from jaxquant._parts import per_matrix
 from jaxquant._qtensor import QTensor, from_parts
 from jaxquant._rounding import Rounding
@@ -26,12 +26,12 @@ def calibrate(x: Any, scheme: Scheme | FormatName) -> QParams:
     Array([[1.],
            [2.]], dtype=float32)
     """
-    return _calibrate(_as_input(x), as_scheme(scheme))
+    return meshes.as_placed(lambda x: _calibrate(x, as_scheme(scheme)), _as_input(x))
 
 
 @functools.partial(jax.jit, static_argnums=1)
 def _calibrate(x: jax.Array, scheme: Scheme) -> QParams:
-    params = _calibration.calibrate(jax.lax.stop_gradient(x), scheme)
+    params = sharded_elementwise.calibrate(jax.lax.stop_gradient(x), scheme)
     if params.tensor_scale is None:
         return params
     tensor_scale = per_matrix(params.tensor_scale, Layout.of(scheme, x.shape), params.scale.shape)

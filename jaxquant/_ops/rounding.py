@@ -9,28 +9,30 @@ import numpy as np
 from jax import lax
 from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
 
-from jaxquant import _blocks, _calibration, _exact
-from jaxquant._kernels import elementwise as kernels
-from jaxquant._ops import choice
+from jaxquant import _blocks, _exact
+from jaxquant._ops import choice, meshes
+from jaxquant._ops import sharded_elementwise as sharded
 from jaxquant._ops.autodiff import Saved, is_perturbed, like, straight_through, varying_together
 from jaxquant._parts import assemble, effective_scale
 from jaxquant._rounding import Gradients, Rounding
 from jaxquant._scheme import QParams, is_clipping
-from jaxquant._xla import elementwise as xla
 
 
 def apply(
     how: Rounding, x: jax.Array, given: QParams, key: jax.Array | None, implementation: str | None
 ) -> Any:
     """Fake-quantized values or Parts. Whatever `given` lacks is calibrated."""
-    wanted = choice.resolve(implementation)
-    obstacle = kernels.why_not(how, x.shape, x.dtype, x, wanted == "auto")
+    obstacle = None
     if key is not None:
         _check_key(key)
         obstacle = "the kernel has no stochastic rounding"
-    path = choice.choose(wanted, obstacle, blackwell=True)[0] if x.size else "xla"
     run = _differentiable if how.fake or how.layout.held else _not_differentiable
-    return run(how, path, x, given, key)
+
+    def placed(x: jax.Array, given: QParams, key: jax.Array | None) -> Any:
+        path = sharded.choose_path(how, x, x.dtype, implementation, obstacle)
+        return run(how, path, x, given, key)
+
+    return meshes.as_placed(placed, x, given, key)
 
 
 def _check_key(key: Any) -> None:
@@ -43,15 +45,29 @@ def _check_key(key: Any) -> None:
 
 def _apply(how: Rounding, path: Any, x: jax.Array, given: QParams, key: jax.Array | None) -> Any:
     layout, fmt = how.layout, how.format
-    stored = _stored(how, x, given)
+    stored, shards = _stored(how, x, given), sharded.explicit_shards(how, x)
+    mesh = meshes.mesh_of(x)
+
+    def rounded(clips: bool, params: QParams | None) -> Any:
+        def body(*args: Any) -> Any:
+            own = sharded.local(how, shards) if shards else how
+            return _round(own, path, clips, *varying_together(*args))
+
+        args = x, params, key
+        return (
+            meshes.run(sharded.forward(how, shards, body, *args), mesh, *args)
+            if shards
+            else body(*args)
+        )
+
     if stored is None:
-        result, stored = _round(how, path, False, *varying_together(x, None, key))
+        result, stored = rounded(False, None)
     else:
         step = effective_scale(stored.scale, stored.tensor_scale, stored.scale.dtype)
         grid = _blocks.grid(x.shape, layout.block(x.ndim))
         params = jax.tree.map(lambda p: jnp.broadcast_to(p, grid), QParams(step, stored.offset))
         clips = given.scale is not None or is_clipping(layout.scheme)
-        result, _ = _round(how, path, clips, *varying_together(x, params, key))
+        result, _ = rounded(clips, params)
     if how.fake:
         return result
     scale, offset = stored.scale, stored.offset
@@ -61,7 +77,8 @@ def _apply(how: Rounding, path: Any, x: jax.Array, given: QParams, key: jax.Arra
     else:
         scale = scale.astype(layout.scheme.scale_dtype)
         offset = None if offset is None else offset.astype(fmt.code_dtype)
-    return assemble(layout, result, scale, offset, stored.tensor_scale)
+    parts = assemble(layout, result, scale, offset, stored.tensor_scale)
+    return meshes.reshard(parts, shards.specs(parts), mesh) if shards else parts
 
 
 def _stored(how: Rounding, x: jax.Array, given: QParams) -> QParams | None:
@@ -78,7 +95,7 @@ def _stored(how: Rounding, x: jax.Array, given: QParams) -> QParams | None:
         default = None if scheme.symmetric else jnp.zeros((1,) * x.ndim, jnp.float32)
     else:
         x, tensor_scale = lax.stop_gradient((x, tensor_scale))
-        found = _calibration.calibrate(x, scheme, tensor_scale)
+        found = sharded.calibrate(x, scheme, tensor_scale)
         scale, default = _exact.at_least_float32(found.scale), found.offset
         tensor_scale = found.tensor_scale
     if offset is None:
@@ -116,8 +133,11 @@ _differentiable = jax.jit(_apply, static_argnums=(0, 1))
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1, 2))
 def _round(how: Rounding, path: Any, clips: bool, x: Any, params: Any, key: Any) -> Any:
-    on_xla, on_kernel = (functools.partial(end.forward, how) for end in (xla, kernels))
-    return choice.run(path, on_xla, on_kernel, x, params, key)
+    def bind(end: Any, how: Rounding) -> Any:
+        return functools.partial(end.forward, how)
+
+    ends = sharded.ends(how, path, x.dtype, bind, functools.partial(sharded.forward, how))
+    return choice.run(path, *ends, x, params, key)
 
 
 def _forward(how: Rounding, path: Any, clips: bool, *primals: Any) -> tuple[Any, Saved]:
@@ -136,9 +156,13 @@ def _backward(how: Rounding, path: Any, clips: bool, saved: Saved, cotangents: A
         return None, None, None
     if saved.arrays is None:
         return cotangent, None, None
-    wanted, (_, params, _) = saved.static, saved.arrays
-    ends = (functools.partial(end.backward, how, clips, wanted) for end in (xla, kernels))
-    dx, ds, dz = choice.run_backward(path, next(ends), next(ends), *saved.arrays, cotangent)
+    wanted, (x, params, _) = saved.static, saved.arrays
+
+    def bind(end: Any, how: Rounding) -> Any:
+        return functools.partial(end.backward, how, clips, wanted)
+
+    ends = sharded.ends(how, path, x.dtype, bind, functools.partial(sharded.backward, how, wanted))
+    dx, ds, dz = choice.run_backward(path, *ends, *saved.arrays, cotangent)
     if not (wanted.scale or wanted.offset):
         return dx, None, None
     return dx, QParams(like(ds, params.scale), like(dz, params.offset)), None

@@ -11,7 +11,7 @@ from jax import lax
 
 from jaxquant import _exact, _transform
 from jaxquant._contraction import Contraction
-from jaxquant._ops import choice
+from jaxquant._ops import choice, meshes
 from jaxquant._ops.dequantization import dequantize
 from jaxquant._qtensor import QTensor, parts_of
 
@@ -95,5 +95,6 @@ def _applied(
 ) -> jax.Array:
     precision = None if dtype == jnp.bfloat16 else "highest"  # A GPU's default keeps 11 bits.
     options: dict[str, Any] = {"transposed": transposed, "precision": precision}
+    apply = functools.partial(_transform.apply, ndim=ndim, places=dict(places), **options)
     wide = _exact.at_least_float32(x)
-    return _transform.apply(transform, wide, ndim, dict(places), **options).astype(dtype)
+    return meshes.left_to_xla(apply, lambda: meshes.spec_of(x), transform, wide).astype(dtype)

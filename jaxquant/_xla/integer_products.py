@@ -27,6 +27,13 @@ def applies(left: Parts, right: Parts, axes: Contraction) -> bool:
     )
 
 
+def has_groups(left: Parts, right: Parts, axes: Contraction) -> bool:
+    """Whether the product applies, and scales change along its sum."""
+    axes = axes.following(right.order)
+    runs = run_block(left, axes.left)[1], run_block(right, axes.right)[1]
+    return applies(left, right, axes) and min(runs) < axes.right.sizes(right.shape)[2]
+
+
 def product(left: Parts, right: Parts, axes: Contraction, dtype: np.dtype) -> jax.Array:
     a, b = rows_of(left, axes.left), rows_of(right, axes.right)
     working = _exact.working_dtype(dtype, a.scale.dtype, b.scale.dtype)

@@ -23,7 +23,8 @@ _LAST_WITH_LAST = (((1,), (1,)), ((), ()))
 
 
 def applies(x: jax.Array | Parts, weight: Parts, axes: Contraction) -> bool:
-    if not all(jax.typeof(leaf).sharding.mesh.empty for leaf in jax.tree.leaves((x, weight))):
+    meshes = [jax.typeof(leaf).sharding.mesh for leaf in jax.tree.leaves((x, weight))]
+    if any(mesh.auto_axes or mesh.explicit_axes for mesh in meshes):
         return False  # Tiles would cut across shards.
     _, rows, length = axes.right.sizes(weight.shape)
     return rows * length > _TILE_ELEMENTS // 4 and weight.order[-1] not in axes.right.batch
@@ -82,6 +83,8 @@ def _over_tiles[T](step: Callable[[T, Any, Rows], T], state: T, rows: Rows, toke
     def take(start: Any, size: int) -> Rows:
         return jax.tree.map(lambda array: lax.dynamic_slice_in_dim(array, start, size), rows)
 
+    if varying := jax.typeof(rows.packed).manual_axis_type.varying:
+        state = lax.pcast(state, tuple(varying), to="varying")  # As it will after one step.
     state = lax.fori_loop(
         0, count // size, lambda i, state: step(state, i * size, take(i * size, size)), state
     )
