@@ -20,7 +20,11 @@ def shardings(value: Any, like: Any) -> list[Any]:
     """For each array of `value` a sharding, or None for the default device."""
     if jax.tree.structure(like) == jax.tree.structure(value):
         return [_sharding_of(leaf) for leaf in jax.tree.leaves(like)]
-    sharding, leaves, main = _logical_sharding(_main(like)), jax.tree.leaves(value), _main(value)
+    sharding, leaves, main = (
+        _logical_sharding(main_part(like)),
+        jax.tree.leaves(value),
+        main_part(value),
+    )
     if not isinstance(sharding, NamedSharding):
         return [sharding] * len(leaves)
     specs = [sharding.spec]
@@ -30,7 +34,8 @@ def shardings(value: Any, like: Any) -> list[Any]:
     return [sharding.update(spec=spec) for spec in specs]
 
 
-def _main(value: Any) -> Any:
+def main_part(value: Any) -> Any:
+    """A weight without its recipe, ranges and learned scales."""
     if isinstance(value, PreparedWeight):
         return value.array
     return value.codes if isinstance(value, ServedWeight) else value

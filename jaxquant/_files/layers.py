@@ -4,6 +4,7 @@ Importing this loads Flax.
 """
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -11,19 +12,24 @@ import jax.numpy as jnp
 from flax import nnx
 
 from jaxquant import _ranges, _slots, _usage
-from jaxquant._files import fields, matching
+from jaxquant._files import direct, fields, matching
 from jaxquant._files.fields import Record
+from jaxquant._files.matching import Entry
+from jaxquant._qtensor import QTensor
 from jaxquant._recipe import Recipe
-from jaxquant._slots import Path, Slots
+from jaxquant._slots import Path, Slot, Slots
+from jaxquant._trees import is_weight
 from jaxquant.nnx import _hooks, _layers, _restoring
 from jaxquant.nnx._running import FakeQuantize, RunningRange
 from jaxquant.nnx._selection import Weight
 
-copy_of, freeze = _restoring.copy_of, _restoring.freeze
-
 
 def write(slots: Slots) -> list[Record]:
-    records = []
+    """The records. The slots of directly used parameters get their recipes on the way."""
+    records = [
+        {"paths": fields.write_key(tuple(slot.paths)), "kind": "direct"}
+        for slot in direct.fold(slots)
+    ]
     for module, paths in slots.modules:
         if isinstance(module, FakeQuantize):
             own = {"kind": "fake_quantize", "scheme": fields.write_settings(module.scheme)}
@@ -43,7 +49,33 @@ def write(slots: Slots) -> list[Record]:
     return records
 
 
-def apply(slots: Slots, by_path: dict[Path, Record]) -> list[Weight]:
+def restore(
+    like: Any,
+    records: dict[Path, Record],
+    entries: list[Entry],
+    fill: Callable[[dict[Slot, Entry]], None],
+) -> Any:
+    """A copy of `like` whose layers follow `records`, and into whose slots `fill` has read."""
+    direct_paths = {path for path, record in records.items() if record["kind"] == "direct"}
+    with _restoring.copy_of(like) as copy:
+        frozen = _apply(Slots(copy), {p: r for p, r in records.items() if p not in direct_paths})
+        slots = Slots(copy)
+        own = direct.fold(slots) if direct_paths else []
+        found = matching.match(entries, slots.slots)
+        for slot, entry in found.items():
+            if slot.variable is not None and slot not in own and direct_paths & {*slot.paths}:
+                if not is_weight(entry.value):
+                    raise ValueError(f"{slot.name}: it is marked as quantized, and is not.")
+                own.append(slot)
+        _check_codes(slots, {s: entry for s, entry in found.items() if s not in own}, frozen)
+        fill(found)
+        result = direct.rebuild(slots, own)
+        for weight in frozen:
+            _restoring.freeze(weight)
+    return result
+
+
+def _apply(slots: Slots, by_path: dict[Path, Record]) -> list[Weight]:
     """Give the layers their recorded hooks, and return the weights that are to hold codes."""
     weights: dict[int, Weight] = {}
     own: dict[int, Any] = {}
@@ -66,14 +98,20 @@ def apply(slots: Slots, by_path: dict[Path, Record]) -> list[Weight]:
     return frozen
 
 
-def plain_weights(slots: Slots) -> set[int]:
-    """The ids of the variables that Flax's layers would use as float arrays."""
+def _check_codes(slots: Slots, found: dict[Slot, Entry], frozen: list[Weight]) -> None:
+    """Flax's own layers take codes if, and only if, they have our hooks for those."""
+    with_codes = {id(weight.variable) for weight in frozen}
     roles = [(module, _layers.role_of(module)) for module, _ in slots.modules]
-    return {
-        id(getattr(module, role.attribute))
-        for module, role in roles
-        if role and not _layers.is_hooked(module)
-    }
+    owned = {id(getattr(module, role.attribute)) for module, role in roles if role}
+    for slot, entry in found.items():
+        if id(slot.variable) in with_codes:
+            if not isinstance(entry.value, QTensor):
+                raise ValueError(f"{slot.name}: its layer is quantized, and it has no codes.")
+        elif id(slot.variable) in owned and is_weight(entry.value) and not is_weight(slot.value):
+            raise ValueError(
+                f"{slot.name}: it was saved without its layer, so its recipe is not known. Pass a "
+                "quantized model as like, or load without like and call jq.nnx.load_weights."
+            )
 
 
 def _restore_fake_quantize(module: Any, record: Record) -> None:

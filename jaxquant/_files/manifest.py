@@ -15,7 +15,6 @@ from jaxquant._files import fields, matching, values
 from jaxquant._files.arrays import Reader, Stored, Writer
 from jaxquant._files.fields import NULL
 from jaxquant._files.matching import Entry
-from jaxquant._qtensor import QTensor
 from jaxquant._recipe import Recipe
 from jaxquant._scheme import Scheme
 from jaxquant._slots import Path, Slot, Slots
@@ -31,6 +30,11 @@ type Fetch = Callable[[list[tuple[Stored, Any]]], Iterator[Any]]
 def write(tree: Any, portable: bool) -> tuple[str, dict[str, Any]]:
     slots, writer = Slots(tree), Writer(portable)
     records: dict[int, fields.Record] = {}
+    of_layers = []
+    if slots.modules:
+        from jaxquant._files import layers
+
+        of_layers = layers.write(slots)
     for slot in slots.slots:
         if values.is_code(slot.value):
             continue
@@ -43,11 +47,7 @@ def write(tree: Any, portable: bool) -> tuple[str, dict[str, Any]]:
             records[key]["paths"] += fields.write_key(tuple(slot.paths))
     if not records and values.is_code(tree):
         raise TypeError(f"Cannot save {tree!r}, which holds no values. Pass a pytree or a model.")
-    manifest = {"version": VERSION, "values": list(records.values()), "layers": []}
-    if slots.modules:
-        from jaxquant._files import layers
-
-        manifest["layers"] = layers.write(slots)
+    manifest = {"version": VERSION, "values": list(records.values()), "layers": of_layers}
     text = json.dumps(manifest, separators=(",", ":"), allow_nan=False)
     # What could not be loaded must not replace an earlier file.
     _read(json.loads(text), Reader(list(writer.tensors), writer.tensors.__getitem__, portable))
@@ -111,6 +111,8 @@ def _paths(record: Any) -> list[Path]:
 def _read_layer(record: fields.Record) -> fields.Record:
     """With its recipe or scheme as "settings"."""
     common: Any = {"kind": str, "range": (dict, NULL)}
+    if record.get("kind") == "direct":
+        return fields.checked(record, kind=str)
     if record.get("kind") == "fake_quantize":
         settings: Any = fields.read_settings(
             Scheme, fields.checked(record, scheme=dict, **common)["scheme"]
@@ -152,34 +154,14 @@ def restore(manifest: Manifest, like: Any, fetch: Fetch) -> Any:
         found = {Slot(None, paths=entry.paths): entry for entry in manifest.entries}
         _fill(found, fetch)
         return _nested([Entry(slot.paths, slot.value) for slot in found])
-    with contextlib.ExitStack() as stack:
-        frozen, plain = [], set()
-        if any(map(_slots.is_nnx, jax.tree.leaves(like, _slots.is_nnx))):
-            from jaxquant._files import layers
+    if any(map(_slots.is_nnx, jax.tree.leaves(like, _slots.is_nnx))):
+        from jaxquant._files import layers
 
-            like = stack.enter_context(layers.copy_of(like))
-            frozen = layers.apply(Slots(like), manifest.layers)
-        slots = Slots(like)
-        found = matching.match(manifest.entries, slots.slots)
-        if slots.modules:
-            plain = layers.plain_weights(slots)
-        _check_layers(found, {id(weight.variable) for weight in frozen}, plain)
-        _fill(found, fetch)
-        result = slots.rebuild()
-        for weight in frozen:
-            layers.freeze(weight)
-    return result
-
-
-def _check_layers(found: dict[Slot, Entry], frozen: set[int], plain: set[int]) -> None:
-    for slot, entry in found.items():
-        if id(slot.variable) in frozen and not isinstance(entry.value, QTensor):
-            raise ValueError(f"{slot.name}: its layer was saved as quantized, and it has no codes.")
-        if id(slot.variable) in plain and is_weight(entry.value) and not is_weight(slot.value):
-            raise ValueError(
-                f"{slot.name}: it was saved without its layer, so its recipe is not known. Pass a "
-                "quantized model as like, or load without like and call jq.nnx.load_weights."
-            )
+        fill = functools.partial(_fill, fetch=fetch)
+        return layers.restore(like, manifest.layers, manifest.entries, fill)
+    slots = Slots(like)
+    _fill(matching.match(manifest.entries, slots.slots), fetch)
+    return slots.rebuild()
 
 
 def _fill(found: dict[Slot, Entry], fetch: Fetch) -> None:

@@ -132,7 +132,8 @@ def _read_prepared(record: Record, reader: Reader) -> PreparedWeight:
         raise ValueError(f"{axes} are no batch, free and contracted axes.")
     others = {name: reader.optional(record[name]) for name in _PREPARED}
     weight = PreparedWeight(array, **others, recipe=_recipe(record), axes=axes)
-    _check_range([weight.low, weight.high, weight.unit], weight.recipe, array.shape)
+    ends = [weight.low, weight.high] + ([] if weight.unit is None else [weight.unit])
+    _check_range(ends, weight.recipe, array.shape)
     plan = weight.plan
     needed = jax.eval_shape(lambda: plan.initial(plan.stack_of(array)))
     for learned, like in zip(weight.learned, needed, strict=True):
@@ -148,5 +149,7 @@ def _recipe(record: Record) -> Recipe:
 def _check_range(ends: list[Any], recipe: Recipe, shape: tuple[int, ...]) -> None:
     if len({end and (end.shape, end.dtype) for end in ends}) > 1:
         raise ValueError("the tensors of its range differ in shape or dtype.")
+    if ends[0] is None and recipe.static:
+        raise ValueError(f"{recipe} needs the range of its input, and there is none.")
     if ends[0] is not None and (not recipe.static or ends[0].ndim > len(shape)):
         raise ValueError(f"tensor {ends[0].tensor!r} does not fit {recipe} of shape {shape}.")

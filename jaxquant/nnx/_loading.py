@@ -1,9 +1,7 @@
 """Putting weights that were made elsewhere into a model."""
 
-import dataclasses
-import functools
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
@@ -12,19 +10,25 @@ import numpy as np
 from flax import nnx
 
 from jaxquant import _blocks, _inputs, _placing, _recipe, _slots, _usage
-from jaxquant._layout import Layout
 from jaxquant._ops.dequantization import dequantize
-from jaxquant._parts import Parts
-from jaxquant._qtensor import QTensor, from_parts, parts_of
+from jaxquant._qtensor import QTensor
 from jaxquant._ranges import Range
 from jaxquant._recipe import Recipe, Rules
 from jaxquant._scheme import Scheme, format_of
 from jaxquant._slots import Slot, Slots
-from jaxquant._weights import Plan
-from jaxquant.nnx import _hooks, _layers, _restoring, _selection
+from jaxquant._trees import ServedWeight
+from jaxquant.nnx import _direct, _direct_weights, _fitting, _hooks, _layers, _restoring, _selection
 from jaxquant.nnx._running import RunningRange
 from jaxquant.nnx._selection import Weight
 from jaxquant.nnx._variables import Quantized
+
+_NO_WEIGHT = (
+    "it is a QTensor, and biases, norms and statistics stay float. Pass jq.dequantize of it."
+)
+_NO_SCALE = (
+    "static=True needs the scale of its input in input_scales=. Without static, each call finds "
+    "its own scales."
+)
 
 
 def load_weights[M: nnx.Module](
@@ -67,28 +71,35 @@ def load_weights[M: nnx.Module](
         found = [w for w in _selection._weights(model) if id(w.variable) in quantized]
         rules = {} if recipe is None else _recipe.match(recipe, _names(slots.slots))
         scales = dict(input_scales or {})
+        own, hooked, direct = _direct.leaves(model), [], {}
         for weight in found:
             slot = quantized[id(weight.variable)]
             matching = [rules[path] for path in weight.paths if path in rules]
             rule = min(matching, key=lambda rule: rule.rank, default=None)
+            present = next((own[path] for path in weight.paths if path in own), None)
             with _usage.named(weight.name):
-                given[slot] = _take_codes(weight, given[slot], rule, scales)
+                if weight.layers and present is None and weight.obstacle != _selection._SHARED:
+                    given[slot] = _take_codes(weight, given[slot], rule, scales)
+                    hooked.append(weight)
+                elif present is not None or not isinstance(slot.value, QTensor):
+                    direct[slot] = _for_methods(weight, given[slot], present, rule, scales)
         if scales:
             raise ValueError(
                 f"input_scales has {_slots.some(scales)}, but those are no quantized weights "
                 "whose recipe has static=True. Pass such a recipe=, or leave them out."
             )
-        hooked = {id(weight.variable) for weight in found}
+        takers = {id(weight.variable) for weight in found}
         for slot in slots.slots:
             with _usage.named(slot.name):
                 if slot in given:
-                    slot.value = _fitted(given[slot], slot, id(slot.variable) in hooked)
+                    slot.value = _fitted(given[slot], slot.value, id(slot.variable) in takers)
                 elif _is_random(slot) and _slots.is_abstract(slot.value):
                     slot.value = _placing.place(_seed(slot, slots), slot.value)
         slots.rebuild()
-        for weight in found:
+        for weight in hooked:
             _check_mask(weight)
             _restoring.freeze(weight)
+        _direct.attach(model, {slot.name: wrap(slot.value) for slot, wrap in direct.items()})
     return model
 
 
@@ -122,8 +133,9 @@ def _match(slots: Slots, weights: dict[str, Any]) -> dict[Slot, Any]:
     ours = {
         id(variable)
         for module, _ in slots.modules
-        if isinstance(module, _hooks.StatefulProduct | RunningRange)
+        if isinstance(module, _hooks.StatefulProduct | RunningRange | _direct_weights.DirectWeights)
         for variable in vars(module).values()
+        if isinstance(variable, nnx.Variable)
     }
     given, missing = {}, []
     for slot in slots.slots:
@@ -169,11 +181,10 @@ def _same(a: Any, b: Any) -> bool:
     return alike and all(map(jnp.array_equal, jax.tree.leaves(a), jax.tree.leaves(b)))
 
 
-def _fitted(value: Any, slot: Slot, hooked: bool) -> Any:
-    """`value` in the slot's dtype, and where the slot's own value lies."""
-    like = slot.value
-    if isinstance(value, QTensor) and not (hooked or isinstance(like, QTensor)):
-        raise _unused_by_layers()
+def _fitted(value: Any, like: Any, takes_codes: bool) -> Any:
+    """`value` in the dtype of `like`, and where that lies."""
+    if isinstance(value, QTensor) and not (takes_codes or isinstance(like, QTensor)):
+        raise TypeError(_NO_WEIGHT)
     if isinstance(like, QTensor) and not isinstance(value, QTensor):
         raise TypeError(
             "it is quantized in the model, and an array in weights. Load float weights into the "
@@ -192,13 +203,6 @@ def _fitted(value: Any, slot: Slot, hooked: bool) -> Any:
     return _placing.place(value, like)
 
 
-def _unused_by_layers() -> TypeError:
-    return TypeError(
-        "it is a QTensor, and no Linear, LinearGeneral, Einsum, Conv or Embed layer multiplies by "
-        "it. Pass jq.dequantize of it."
-    )
-
-
 def _seed(slot: Slot, slots: Slots) -> jax.Array:
     like = slot.value
     if not jnp.issubdtype(like.dtype, jax.dtypes.prng_key):
@@ -210,14 +214,12 @@ def _take_codes(
     weight: Weight, q: QTensor, rule: _recipe.Rule | None, scales: dict[str, Any]
 ) -> QTensor:
     """Make the layers of `weight` take `q`, and give it as their kernels read it."""
-    if not weight.layers:
-        raise _unused_by_layers()
     if weight.obstacle and not isinstance(weight.variable, Quantized):
         raise ValueError(f"{weight.obstacle}. Pass jq.dequantize of it.")
     plan = _restoring.plan_of(weight, Recipe(q.scheme.format))
     stack = plan.stack_of(q)
-    q = _laid_out(q, plan)
-    recipe, layer = _described(q, plan), weight.layers[0][0]
+    q = _fitting.laid_out(q, plan)
+    recipe, layer = _fitting.nearest_recipe(q, plan), weight.layers[0][0]
     if rule is None and _layers.is_hooked(layer):
         recipe = _hooks.contents(_layers.hook_of(layer))[0].plan.recipe
     elif rule is not None and rule.recipe is not None:
@@ -231,14 +233,30 @@ def _take_codes(
             return RunningRange(_range(given[0], recipe, stack), use_running_average=True)
         own = _hooks.contents(_layers.hook_of(layer))[2] if _layers.is_hooked(layer) else None
         if own is None or _slots.is_abstract(own.current()):
-            raise ValueError(
-                "static=True needs the scale of its input in input_scales=. Without static, each "
-                "call finds its own scales."
-            )
+            raise ValueError(_NO_SCALE)
         return own
 
     _restoring.hook(weight, _recipe.for_serving(recipe), inputs_of, frozen=True)
     return q
+
+
+def _for_methods(
+    weight: Weight, q: QTensor, present: Any, rule: _recipe.Rule | None, scales: dict[str, Any]
+) -> Callable[[QTensor], Any]:
+    """What joins codes to their recipe, for a parameter that the model's methods multiply by."""
+    if q.ndim < 2:
+        raise TypeError(_NO_WEIGHT)
+    recipe = getattr(present, "recipe", None) if rule is None else rule.recipe
+    if recipe is None or recipe.activations is None:
+        return lambda codes: codes
+    inputs = getattr(present, "inputs", None) if recipe.static else None
+    if given := [scales.pop(path) for path in weight.paths if recipe.static and path in scales]:
+        layers = q.shape[: np.size(given[0]) > 1]
+        inputs = _range(given[0], recipe, layers + (1,) * (q.ndim - len(layers)))
+    elif recipe.static and (inputs is None or _slots.is_abstract(inputs)):
+        raise ValueError(_NO_SCALE)
+    low, high, _ = inputs or (None,) * 3
+    return lambda codes: ServedWeight(codes, low, high, _recipe.for_serving(recipe))
 
 
 def _check_mask(weight: Weight) -> None:
@@ -258,42 +276,3 @@ def _range(scale: Any, recipe: Recipe, stack: _blocks.Shape) -> Range:
     largest = np.float32(format_of(Scheme(recipe.activations)).largest)
     high = np.resize(scale, stack) * largest
     return Range(jnp.zeros(stack, jnp.float32), jnp.asarray(high), None)
-
-
-def _described(q: QTensor, plan: Plan) -> Recipe:
-    """The recipe that comes nearest to `q`, for a layer that leaves its input float."""
-    block = _blocks.per_axis(q.scheme.block, q.shape)[q.ndim - len(plan.shape) :]
-    sizes = [block[axis] for axis in plan.axes.contracted]
-    whole = [block[axis] or plan.shape[axis] for axis in plan.axes.contracted]
-    group = math.prod(whole) if any(sizes) else None
-    return Recipe(
-        q.scheme.format, group=group, symmetric=q.scheme.symmetric, scale_dtype=q.scale.dtype
-    )
-
-
-def _laid_out(q: QTensor, plan: Plan) -> QTensor:
-    """The same codes and scales, with stacked layers first and the contracted axes last."""
-    parts, count = parts_of(q), q.ndim - len(plan.shape)
-    free, contracted = (
-        tuple(count + axis for axis in axes) for axes in (plan.axes.free, plan.axes.contracted)
-    )
-    order = (*range(count), *(count + axis for axis in plan.axes.order))
-    along_outputs = all(parts.block[axis] == 1 for axis in contracted)  # Has a kernel of its own.
-    if min(parts.minor, default=count) >= count and (parts.order == order or along_outputs):
-        return q
-    scheme = dataclasses.replace(q.scheme, block=parts.block[count:])
-    layout = Layout.of(scheme, q.shape, contracted, parts.layout.held)
-    if layout.order(q.ndim) != order:
-        layout = Layout.of(scheme, q.shape, free + contracted, parts.layout.held)
-    return from_parts(_stored_as(layout, count, parts), q.dtype, transform=q.input_transform)
-
-
-@functools.partial(jax.jit, static_argnums=(0, 1))
-def _stored_as(layout: Layout, count: int, parts: Parts) -> Parts:
-    def per_layer(array: jax.Array) -> jax.Array:
-        stack = parts.shape[:count]
-        array = _blocks.expand(array, stack, parts.block[:count])
-        return jnp.broadcast_to(array, stack + array.shape[count:])
-
-    parameters = jax.tree.map(per_layer, (parts.scale, parts.offset, parts.tensor_scale))
-    return Parts(layout.store(parts.codes()), *parameters, layout)

@@ -75,3 +75,11 @@ def linear():
 def assert_same_model(a, b):
     assert_identical(nnx.state(a), nnx.state(b))
     assert nnx.graphdef(a) == nnx.graphdef(b)
+
+
+class Direct(nnx.Module):
+    def __init__(self):
+        self.w = nnx.Param(drawn(jax.random.key(0), (64, 64), np.float32))
+
+    def __call__(self, x):
+        return x @ self.w

@@ -5,7 +5,7 @@ import pytest
 from flax import nnx
 
 import jaxquant as jq
-from tests.files.models import TOKENS, Stack, Tiny, X, abstract, weights_of
+from tests.files.models import TOKENS, Direct, Stack, Tiny, X, abstract, weights_of
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*runs on XLA")
 
@@ -118,3 +118,13 @@ def test_floats_take_the_models_dtype_and_statistics_are_required():
 def test_abstract_random_streams_get_keys():
     dropout = jq.nnx.load_weights(abstract(lambda: nnx.Dropout(0.5, rngs=nnx.Rngs(0))), {})
     assert 0.3 < (dropout(X) == 0).mean() < 0.7
+
+
+@pytest.mark.parametrize("recipe", [jq.Recipe("int8"), jq.Recipe.named("w8a8", static=True)])
+def test_codes_go_to_a_parameter_that_methods_multiply_by(recipe):
+    made = jq.nnx.quantize_model(Direct(), recipe, data=[X])
+    weights = {"w": made.w.get_raw_value()}
+    scales = {"w": np.abs(X).max() / np.float32(127)} if recipe.static else None
+    loaded = jq.nnx.load_weights(abstract(Direct), weights, recipe=recipe, input_scales=scales)
+    for model in (loaded, jq.nnx.load_weights(made, weights)):
+        np.testing.assert_array_equal(model(X), made(X))

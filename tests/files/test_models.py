@@ -9,6 +9,7 @@ import jaxquant as jq
 from tests.files.models import (
     RECIPE,
     TOKENS,
+    Direct,
     Stack,
     Tiny,
     X,
@@ -139,3 +140,18 @@ def test_masks_random_streams_bare_arrays_cycles_and_fake_quantize(path):
     np.testing.assert_array_equal(loaded(X), model(X))
     with pytest.raises(ValueError, match=r"fake: .*'int8'.*'int4'"):
         jq.load(path, Sundry(2, "int4"))
+
+
+@pytest.mark.parametrize(
+    ("stage", "recipe"),
+    [(jq.nnx.quantize_model, "w8a16"), (jq.nnx.quantize_model, STATIC), (jq.nnx.prepare, STATIC)],
+)
+def test_parameters_that_methods_multiply_by(stage, recipe, path):
+    model = stage(Direct(), recipe, data=[X])
+    jq.save(path, [model])
+    for like in (abstract(Direct), model):
+        [loaded] = jq.load(path, [like])
+        assert_same_model(loaded, model)
+    np.testing.assert_array_equal(loaded(X), model(X))
+    with pytest.raises(ValueError, match=r"0/w: .*int8.*int4"):
+        jq.load(path, [stage(Direct(), RECIPE, data=[X])])

@@ -1,0 +1,54 @@
+"""Fitting a QTensor that was made elsewhere to the layer that multiplies by it."""
+
+import dataclasses
+import functools
+import math
+
+import jax
+import jax.numpy as jnp
+
+from jaxquant import _blocks
+from jaxquant._layout import Layout
+from jaxquant._parts import Parts
+from jaxquant._qtensor import QTensor, from_parts, parts_of
+from jaxquant._recipe import Recipe
+from jaxquant._weights import Plan
+
+
+def nearest_recipe(q: QTensor, plan: Plan) -> Recipe:
+    """The recipe that comes nearest to `q`, for a layer that leaves its input float."""
+    block = _blocks.per_axis(q.scheme.block, q.shape)[q.ndim - len(plan.shape) :]
+    sizes = [block[axis] for axis in plan.axes.contracted]
+    whole = [block[axis] or plan.shape[axis] for axis in plan.axes.contracted]
+    group = math.prod(whole) if any(sizes) else None
+    return Recipe(
+        q.scheme.format, group=group, symmetric=q.scheme.symmetric, scale_dtype=q.scale.dtype
+    )
+
+
+def laid_out(q: QTensor, plan: Plan) -> QTensor:
+    """The same codes and scales, with stacked layers first and the contracted axes last."""
+    parts, count = parts_of(q), q.ndim - len(plan.shape)
+    free, contracted = (
+        tuple(count + axis for axis in axes) for axes in (plan.axes.free, plan.axes.contracted)
+    )
+    order = (*range(count), *(count + axis for axis in plan.axes.order))
+    along_outputs = all(parts.block[axis] == 1 for axis in contracted)  # Has a kernel of its own.
+    if min(parts.minor, default=count) >= count and (parts.order == order or along_outputs):
+        return q
+    scheme = dataclasses.replace(q.scheme, block=parts.block[count:])
+    layout = Layout.of(scheme, q.shape, contracted, parts.layout.held)
+    if layout.order(q.ndim) != order:
+        layout = Layout.of(scheme, q.shape, free + contracted, parts.layout.held)
+    return from_parts(_stored_as(layout, count, parts), q.dtype, transform=q.input_transform)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _stored_as(layout: Layout, count: int, parts: Parts) -> Parts:
+    def per_layer(array: jax.Array) -> jax.Array:
+        stack = parts.shape[:count]
+        array = _blocks.expand(array, stack, parts.block[:count])
+        return jnp.broadcast_to(array, stack + array.shape[count:])
+
+    parameters = jax.tree.map(per_layer, (parts.scale, parts.offset, parts.tensor_scale))
+    return Parts(layout.store(parts.codes()), *parameters, layout)
