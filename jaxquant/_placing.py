@@ -13,12 +13,12 @@ from jaxquant._trees import PreparedWeight, ServedWeight
 def place(value: Any, like: Any) -> Any:
     """`value`, an array or a weight, sharded as `like`, which may be real, abstract or None."""
     leaves, structure = jax.tree.flatten(value)
-    return structure.unflatten(map(put, leaves, shardings(value, like)))
+    return jax.tree.unflatten(structure, map(put, leaves, shardings(value, like)))
 
 
 def shardings(value: Any, like: Any) -> list[Any]:
     """For each array of `value` a sharding, or None for the default device."""
-    if jax.tree.structure(like) == jax.tree.structure(value):
+    if same_structure(like, value):
         return [_sharding_of(leaf) for leaf in jax.tree.leaves(like)]
     sharding, leaves, main = (
         _logical_sharding(main_part(like)),
@@ -32,6 +32,10 @@ def shardings(value: Any, like: Any) -> list[Any]:
         specs = jax.tree.leaves(main.partition_specs(sharding.spec, sharding.mesh))
     specs += [PartitionSpec()] * (len(leaves) - len(specs))  # Ranges and learned scales.
     return [sharding.update(spec=spec) for spec in specs]
+
+
+def same_structure(a: Any, b: Any) -> bool:
+    return len({jax.tree.structure(a), jax.tree.structure(b)}) == 1
 
 
 def main_part(value: Any) -> Any:
@@ -52,7 +56,7 @@ def _logical_sharding(like: Any) -> Any:
 
 
 def _sharding_of(like: Any) -> Any:
-    if isinstance(like, jax.Array) and not like.committed:
+    if isinstance(like, jax.core.Tracer) or (isinstance(like, jax.Array) and not like.committed):
         return None
     sharding = getattr(like, "sharding", None)
     if not isinstance(sharding, NamedSharding) or not isinstance(sharding.mesh, AbstractMesh):

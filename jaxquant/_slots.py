@@ -2,6 +2,7 @@
 
 import dataclasses
 import difflib
+import functools
 import sys
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -168,4 +169,4 @@ def _children(node: Any) -> tuple[list[Any], list[Any], Callable[[list[Any]], An
         next((getattr(key, a) for a in ("key", "idx", "name") if hasattr(key, a)), key)
         for (key,), _ in pairs
     ]
-    return keys, [child for _, child in pairs], structure.unflatten
+    return keys, [child for _, child in pairs], functools.partial(jax.tree.unflatten, structure)

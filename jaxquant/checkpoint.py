@@ -27,7 +27,7 @@ class Handler(ocp.StandardCheckpointHandler):
     >>> checkpointer = ocp.Checkpointer(jq.checkpoint.Handler())
     """
 
-    async def async_save(self, directory: Any, item: Any = None, args: Any = None) -> Any:  # type: ignore[override]
+    async def async_save(self, directory: Any, item: Any = None, args: Any = None) -> Any:
         text, tensors = manifest.write(item if args is None else args.item, portable=False)
         # Orbax makes file names from keys.
         tree = {"arrays": {quote(name, safe=""): array for name, array in tensors.items()}}

@@ -49,7 +49,7 @@ class Writer:
         if array is None:
             return None
         self._check(array)
-        record = {"dtype": read_dtype(array.dtype.name).name, "shape": list(array.shape)}
+        record: Record = {"dtype": read_dtype(array.dtype.name).name, "shape": list(array.shape)}
         shape, dtype = _stored_form(array.shape, array.dtype, self.portable)
         if self.portable or not isinstance(array, jax.Array):
             array = np.asarray(array, array.dtype.newbyteorder("="), order="C")

@@ -96,7 +96,7 @@ def _read(manifest: Any, reader: Reader) -> Manifest:
     if reader.unused:
         raise ValueError(f"nothing describes the tensors {_slots.some(sorted(reader.unused))}.")
     _nested(entries)  # Raises if two values claim one place.
-    layers = {}
+    layers: dict[Path, fields.Record] = {}
     for record in manifest["layers"]:
         paths = _paths(record)
         with _usage.named(_slots.name_of(paths[0]) or "the model"):
@@ -166,7 +166,9 @@ def restore(manifest: Manifest, like: Any, fetch: Fetch) -> Any:
 
 def _fill(found: dict[Slot, Entry], fetch: Fetch) -> None:
     """Read each entry into its slot, and onto the devices of what is there now."""
-    requests, firsts, sources = [], {}, {}
+    requests: list[tuple[Stored, Any]] = []
+    firsts: dict[Any, Slot] = {}
+    sources = {}
     for slot, entry in found.items():
         stored = _arrays(entry.value)
         with _usage.named(slot.name):

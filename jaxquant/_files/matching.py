@@ -4,6 +4,7 @@ import dataclasses
 import numbers
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 
 from jaxquant import _blocks, _slots, _usage
@@ -85,7 +86,7 @@ def _check(saved: Any, like: Any) -> None:
     elif is_weight(saved) and not is_weight(like):
         if not jnp.issubdtype(like.dtype, jnp.floating):
             raise mismatch(_described(saved), _described(like))
-    elif saved.dtype != like.dtype:
+    elif like.dtype not in (saved.dtype, jax.dtypes.canonicalize_dtype(saved.dtype, True)):
         raise mismatch(saved.dtype, like.dtype)
     elif isinstance(saved, PreparedWeight) and isinstance(like, PreparedWeight):
         check_recipes(saved.plan, like.plan, frozen=False)

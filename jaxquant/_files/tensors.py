@@ -58,7 +58,9 @@ def read(record: Any, reader: Reader) -> QTensor:
     layout = _layout(scheme, shape, record["last_axes"], record["differentiable"])
     q: Any = QTensor(
         reader.take(record["codes"], layout.interleaved),  # type: ignore[arg-type]
-        *(reader.optional(record[name]) for name in ("scale", "offset", "tensor_scale")),
+        reader.optional(record["scale"]),
+        reader.optional(record["offset"]),
+        reader.optional(record["tensor_scale"]),
         _inputs.as_float_dtype(arrays.read_dtype(record["dtype"])),
         layout,
         input_transform=_read_transform(record["input_transform"], shape, reader),

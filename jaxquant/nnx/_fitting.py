@@ -50,5 +50,5 @@ def _stored_as(layout: Layout, count: int, parts: Parts) -> Parts:
         array = _blocks.expand(array, stack, parts.block[:count])
         return jnp.broadcast_to(array, stack + array.shape[count:])
 
-    parameters = jax.tree.map(per_layer, (parts.scale, parts.offset, parts.tensor_scale))
-    return Parts(layout.store(parts.codes()), *parameters, layout)
+    scale, offset, top = jax.tree.map(per_layer, (parts.scale, parts.offset, parts.tensor_scale))
+    return Parts(layout.store(parts.codes()), scale, offset, top, layout)

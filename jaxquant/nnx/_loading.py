@@ -177,7 +177,7 @@ def _checked(value: Any, like: Any) -> Any:
 def _same(a: Any, b: Any) -> bool:
     if a is b:
         return True
-    alike = jax.tree.structure(a) == jax.tree.structure(b)
+    alike = _placing.same_structure(a, b)
     return alike and all(map(jnp.array_equal, jax.tree.leaves(a), jax.tree.leaves(b)))
 
 

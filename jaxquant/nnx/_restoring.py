@@ -22,7 +22,7 @@ def copy_of(tree: Any) -> Iterator[Any]:
     original = nnx.List(filter(_slots.is_nnx, leaves))
     copy = _copying.clone(original)
     before, copies = _copying.nodes(copy), iter(copy)
-    yield structure.unflatten([next(copies) if _slots.is_nnx(x) else x for x in leaves])
+    yield jax.tree.unflatten(structure, [next(copies) if _slots.is_nnx(x) else x for x in leaves])
     _copying.rebind(copy, before)
     _copying.separate_arrays(copy, original)
 
