@@ -9,7 +9,9 @@ A layout holds no lengths and counts axes from the right, so it stays true when 
 """
 
 import dataclasses
+import functools
 import math
+import zlib
 from collections.abc import Sequence
 
 import jax
@@ -78,6 +80,19 @@ class Layout:
     @property
     def format(self) -> Format:
         return HELD if self.held else format_of(self.scheme)
+
+    @functools.cached_property
+    def meaning(self) -> str:
+        """A text that differs between layouts which would read the same arrays differently."""
+        fmt = format_of(self.scheme)
+        table = (
+            f" {zlib.crc32(repr(fmt.table).encode()):08x}" if fmt.name.startswith("code") else ""
+        )
+        return (
+            f"{fmt.name}{table} in blocks {self.block(self.rank)}, {self.scheme.scale_dtype} "
+            f"scales, last axes {self.minor}{', interleaved' * self.interleaved}"
+            f"{', differentiable' * self.held}"
+        )
 
     @property
     def packed(self) -> bool:

@@ -23,7 +23,7 @@ from jaxquant._transform import InputTransform
 
 @functools.partial(
     jax.tree_util.register_dataclass,
-    data_fields=("packed", "scale", "offset", "tensor_scale", "input_transform"),
+    data_fields=("packed", "scale", "offset", "tensor_scale", "input_transform", "_record"),
     meta_fields=("dtype", "_layout"),
     drop_fields=("_name",),
 )
@@ -57,6 +57,15 @@ class QTensor:
     _layout: Layout
     _name: str | None = None  # Of the variable that it was just read from, for errors.
     input_transform: InputTransform | None = None
+    # A node without leaves, whose one key spells the layout. Orbax drops static fields and checks
+    # keys, so it then refuses to restore codes into another scheme.
+    _record: Any = None
+
+    def __post_init__(self) -> None:
+        rotation = getattr(self.input_transform, "rotation", None)
+        key = self._layout.meaning + (f" rotation {rotation}" if rotation else "")
+        if not isinstance(self._record, dict) or key not in self._record:
+            vars(self)["_record"] = {key: None}
 
     __array_ufunc__ = None  # Makes `numpy_array @ q` ask `__rmatmul__`.
 

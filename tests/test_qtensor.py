@@ -8,6 +8,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+import treescope
+from flax import nnx
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
@@ -308,3 +310,14 @@ class TestPartitionSpecs:
     def test_a_spec_of_too_many_axes_raises(self):
         with pytest.raises(ValueError, match=r"\(3, 10, 6\)"):
             layers().partition_specs(P(None, None, None, "x"))
+
+
+def test_the_repr_is_one_line_with_the_true_size():
+    scheme = jq.Scheme("int4", (128, 1), symmetric=False, scale_dtype=jnp.bfloat16)
+    q = jax.eval_shape(lambda: jq.quantize(jnp.ones((256, 64), jnp.bfloat16), scheme))
+    line = "QTensor(bfloat16[256, 64], int4, block=(128, 1), affine, 8,576 bytes, 4.19 bits each)"
+    seen = [repr(q), treescope.render_to_text(q)]
+    jax.eval_shape(lambda traced: seen.append(repr(traced)), q)
+    assert seen == [line] * 3
+    assert line in treescope.render_to_text(nnx.Variable(q))
+    assert "empty" in repr(jax.eval_shape(lambda: jq.quantize(jnp.ones((0, 4)), "int8")))
