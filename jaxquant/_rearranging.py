@@ -58,9 +58,17 @@ def reshape(parts: Parts, shape: Shape) -> Parts:
     if parts.minor and layout.minor:
         axis = layout.minor[-1] + len(shape)
         old, new = segment_of(parts.minor[-1])
-        if old.stop - old.start == 1 and new == slice(axis, axis + 1):
-            # The packed axis is untouched, so bytes move as they are.
-            in_bytes = (*shape[:axis], parts.packed.shape[-1], *shape[axis + 1 :])
+        ends_run = (parts.minor[-1], axis) == (old.stop - 1, new.stop - 1)
+        untouched = parts.shape[parts.minor[-1]] == shape[axis]
+        whole_bytes = not parts.layout.spare_bits and not layout.spare_bits
+        if (
+            ends_run
+            and (untouched or whole_bytes)
+            and layout.interleaved == parts.layout.interleaved
+        ):
+            # Rows of codes are only joined or divided, so bytes move as they are.
+            length = -(-shape[axis] * layout.format.bits // 8) if layout.packed else shape[axis]
+            in_bytes = (*shape[:axis], length, *shape[axis + 1 :])
             packed = parts.layout.to_logical_order(parts.packed).reshape(in_bytes)
             return Parts(layout.to_stored_order(packed), *moved, layout)
     return Parts(layout.store(parts.codes().reshape(shape)), *moved, layout)

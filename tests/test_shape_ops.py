@@ -295,3 +295,12 @@ class TestConcatenate:
                 jq.concatenate(qs, axis)
         with pytest.raises(TypeError, match="QTensor"):
             jq.concatenate([q, np.ones((10, 6), np.float32)], 1)
+
+
+@pytest.mark.parametrize(("name", "length"), [("int4", 32), ("int4", 6), ("int3", 8)])
+def test_joining_and_dividing_rows_of_whole_bytes_unpacks_nothing(name, length):
+    codes = np.random.default_rng(0).integers(-4, 4, (3, length, 5))
+    q = jq.QTensor.from_codes(codes, 1.0, scheme=jq.Scheme(name, (None, None, 1)))
+    for before, shape in ((q, (3 * length, 5)), (q.reshape(-1, 5), codes.shape)):
+        assert "shift" not in str(jax.make_jaxpr(lambda q, s=shape: q.reshape(s))(before))
+        np.testing.assert_array_equal(before.reshape(shape).unpack(), codes.reshape(shape))
