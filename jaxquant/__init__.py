@@ -3,6 +3,8 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from jaxquant._files.loading import load
+from jaxquant._files.saving import save
 from jaxquant._ops.choice import implementation
 from jaxquant._ops.convolution import conv_general_dilated
 from jaxquant._ops.dequantization import dequantize
@@ -10,15 +12,25 @@ from jaxquant._ops.einsum import einsum
 from jaxquant._ops.products import dot_general, matmul
 from jaxquant._ops.quantization import calibrate, fake_quantize, quantize
 from jaxquant._ops.ragged import ragged_dot
-from jaxquant._params import convert_params
 from jaxquant._qtensor import QTensor, concatenate
 from jaxquant._recipe import Recipe
+from jaxquant._report.measuring import report
+from jaxquant._report.result import Report
 from jaxquant._scheme import QParams, Scheme
 from jaxquant._tracing.explain import explain
+from jaxquant._tracing.fusing import fuse
+from jaxquant._tracing.params import (
+    convert_params,
+    dequantize_params,
+    prepare_params,
+    quantize_params,
+)
 from jaxquant._transform import InputTransform
 from jaxquant._trees import combine, partition
 
 if TYPE_CHECKING:
+    from jaxquant import checkpoint as checkpoint
+    from jaxquant import interop as interop
     from jaxquant import linen as linen
     from jaxquant import nnx as nnx
     from jaxquant import testing as testing
@@ -28,6 +40,7 @@ __all__ = [
     "QParams",
     "QTensor",
     "Recipe",
+    "Report",
     "Scheme",
     "calibrate",
     "combine",
@@ -35,19 +48,26 @@ __all__ = [
     "conv_general_dilated",
     "convert_params",
     "dequantize",
+    "dequantize_params",
     "dot_general",
     "einsum",
     "explain",
     "fake_quantize",
+    "fuse",
     "implementation",
+    "load",
     "matmul",
     "partition",
+    "prepare_params",
     "quantize",
+    "quantize_params",
     "ragged_dot",
+    "report",
+    "save",
 ]
 
-# Loaded on first use, so that `import jaxquant` does not import Flax.
-_SUBMODULES = ("linen", "nnx", "testing")
+# Loaded on first use, so that `import jaxquant` imports neither Flax nor Orbax.
+_SUBMODULES = ("checkpoint", "interop", "linen", "nnx", "testing")
 
 
 def __getattr__(name: str) -> Any:

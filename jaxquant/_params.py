@@ -81,6 +81,3 @@ def _convert(params: dict[str, Any], quant: dict[str, Any], path: tuple[str, ...
             mask = quant.pop("mask", None)
             params["kernel"] = _weights.quantize_weight(kernel, plan, learned, mask)
     return count + len(own & {"seen", "recipe"})
-
-
-convert_params = convert_variables  # TEMPORARY

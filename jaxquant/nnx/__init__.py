@@ -1,7 +1,9 @@
 """Quantizing Flax NNX models, and training them for it."""
 
+from jaxquant.nnx._loading import load_weights
 from jaxquant.nnx._models import convert, prepare, quantize_model
 from jaxquant.nnx._modules import Conv, Embed, Linear
+from jaxquant.nnx._planning import plan
 from jaxquant.nnx._running import FakeQuantize
 from jaxquant.nnx._variables import Quantized
 
@@ -12,6 +14,8 @@ __all__ = [
     "Linear",
     "Quantized",
     "convert",
+    "load_weights",
+    "plan",
     "prepare",
     "quantize_model",
 ]

@@ -1,0 +1,1 @@
+"""What quantizing saved, what it cost, and which layer is to blame."""

@@ -1,0 +1,37 @@
+"""An NNX model as a `Version`. This is apart so that other models need no Flax."""
+
+from flax import nnx
+
+from jaxquant._qtensor import QTensor
+from jaxquant._ranges import Range
+from jaxquant._report.versions import Coded, Forward, Version, only_prepared
+from jaxquant.nnx import _direct, _hooks, _layers, _observing, _selection
+
+
+def of_model(model: nnx.Module, forward: Forward | None) -> tuple[Version, dict[str, Coded]]:
+    weights, direct = _selection._weights(model), _direct.leaves(model)
+    coded = {}
+    for weight in weights:
+        q = weight.variable.get_raw_value() if isinstance(weight.variable, nnx.Variable) else None
+        if leaf := next((direct[path] for path in weight.paths if path in direct), None):
+            coded[weight.name] = Coded.of(weight.name, leaf)
+        elif weight.hooked and not isinstance(q, QTensor):
+            raise only_prepared(weight.name)
+        elif isinstance(q, QTensor):
+            coded[weight.name] = _of_layers(weight, q) if weight.hooked else Coded(q)
+    floats = [weight for weight in weights if weight.name not in coded]
+    fn, arrays = _observing.as_function(model, floats, forward)
+    fixed = frozenset(arrays) - {weight.name for weight in weights}
+    return Version(fn, arrays, nnx.state(model), fixed), coded
+
+
+def _of_layers(weight: _selection.Weight, q: QTensor) -> Coded:
+    """Of the layers that share it, the first with a product gives the range."""
+    layer, _ = min(weight.layers, key=lambda use: isinstance(use[0], nnx.Embed))
+    product, _, running = _hooks.contents(_layers.hook_of(layer))
+    if running is None:
+        return Coded(q, product.plan.recipe)
+    low, high = (
+        end.reshape(end.shape + (1,) * (q.ndim - end.ndim)) for end in running.current()[:2]
+    )
+    return Coded(q, product.plan.recipe, Range(low, high, None))

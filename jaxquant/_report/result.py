@@ -1,0 +1,77 @@
+"""What `report` returns."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from jaxquant import _slots
+from jaxquant._report import plots, tables
+from jaxquant._report.layers import Layer, Shapes, Totals
+
+
+class Report:
+    """It prints as a table and renders as HTML. It holds no weights, and pickles.
+
+    Attributes:
+        bytes_before: of all the float model's arrays.
+        bytes_after: of all the quantized model's arrays.
+        bits: for each element of a weight on average, with scales and offsets.
+        snr: the signal-to-noise ratio of the model's output, in dB.
+        kl: the mean KL divergence from the float model in nats, or None without `logits=True`.
+
+    >>> params, x = {"w": jnp.eye(4)}, jnp.ones((1, 4))
+    >>> small = {"w": jq.quantize(params["w"], "int4")}
+    >>> report = jq.report(params, small, [x], forward=lambda params, x: x @ params["w"])
+    >>> report.bits, [record["name"] for record in report.records()]
+    (6.0, ['w'])
+    """
+
+    def __init__(
+        self, layers: Sequence[Layer], shapes: Mapping[str, Shapes], totals: Totals
+    ) -> None:
+        self._layers = sorted(layers, key=lambda layer: layer.rank)
+        self._shapes, self._totals = shapes, totals
+        self.bytes_before, self.bytes_after = totals.bytes_before, totals.bytes_after
+        self.bits, self.snr, self.kl = totals.bits, totals.snr, totals.kl
+
+    def records(self) -> list[dict[str, Any]]:
+        """A dict of plain values for each layer, worst first, as `pandas.DataFrame` takes them.
+
+        The keys are `name`, with `[i]` for a layer of a stack; `position` in the order of names;
+        `shape`; `recipe`; `bytes_before`; `bytes_after`; `path` and `reason`, as in `explain`;
+        `weight_snr` and `output_snr` in dB; `clipped`, the share of the weight's values that lie
+        over half a step outside its codes; and `inputs_clipped`, the share of inputs outside a
+        static range. What does not apply, or what the data never reached, is None.
+        """
+        return [dataclasses.asdict(layer) for layer in self._layers]
+
+    def plot_errors(self, ax: Any = None) -> Any:
+        """Plot each layer's error, on new matplotlib axes or on `ax`, and return those."""
+        return plots.errors(self._layers, ax)
+
+    def plot_weight(self, name: str | None = None, ax: Any = None) -> Any:
+        """Plot a weight's histogram against its codes. The default is the worst layer's."""
+        layer = self._find(name, list(self._shapes), "quantized")
+        return plots.weight(layer, self._shapes[layer.name], ax)
+
+    def plot_activations(self, name: str | None = None, ax: Any = None) -> Any:
+        """Plot the largest magnitude of each channel of a layer's input, by default the worst's."""
+        peaks = {name: own.peaks for name, own in self._shapes.items() if own.peaks is not None}
+        layer = self._find(name, list(peaks), "quantized and multiplies an input")
+        return plots.activations(layer, peaks[layer.name], ax)
+
+    def _find(self, name: str | None, names: list[str], kind: str) -> Layer:
+        for layer in self._layers:
+            if layer.name in names and name in (None, layer.name):
+                return layer
+        if name is None or not names:
+            raise ValueError(f"The report has no layer that is {kind}.")
+        raise ValueError(
+            f"{name!r} is no layer that is {kind}. The nearest are {_slots.nearest(name, names)}."
+        )
+
+    def __repr__(self) -> str:
+        return tables.as_text(self._layers, self._totals)
+
+    def _repr_html_(self) -> str:
+        return tables.as_html(self._layers, self._totals)

@@ -1,0 +1,117 @@
+"""A report as text and as HTML, with repeated layers folded."""
+
+import collections
+import html
+import math
+import re
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from jaxquant._report.layers import Layer, Totals
+
+_HEADER = "layer", "recipe", "before", "after", "weight", "output", "clipped", "path"
+_NUMERIC = range(2, 7)
+_NUMBER = re.compile(r"(?<![a-zA-Z\d])\d+(?![a-zA-Z\d])")
+_LEGEND = "weight, output: signal-to-noise ratios in dB. A folded row shows its worst."
+_FULL_BAR = 60  # dB
+
+
+def family(name: str) -> str:
+    """The name with a star for each number that stands alone, as in layers/3 and Dense_3."""
+    return _NUMBER.sub("*", name)
+
+
+def folded(layers: Sequence[Layer]) -> list[list[Layer]]:
+    """Groups in the order of their first layers, which are their worst."""
+    groups = collections.defaultdict(list)
+    for layer in layers:
+        groups[family(layer.name), layer.recipe, layer.path, layer.reason].append(layer)
+    return list(groups.values())
+
+
+def size(count: float) -> str:
+    power = min(int(math.log10(max(count, 1)) // 3), 4)
+    return f"{count / 1000**power:.{1 if power else 0}f} {('B', 'kB', 'MB', 'GB', 'TB')[power]}"
+
+
+def _worst(pick: Callable[..., Any], group: Sequence[Layer], field: str) -> float | None:
+    return pick((v for layer in group if (v := getattr(layer, field)) is not None), default=None)
+
+
+def _cells(group: Sequence[Layer], notes: Sequence[str]) -> list[str]:
+    first = group[0]
+    ratios = (_worst(min, group, field) for field in ("weight_snr", "output_snr"))
+    shares = (_worst(max, group, field) for field in ("clipped", "inputs_clipped"))
+    return [
+        first.name + f" +{len(group) - 1} alike" * (len(group) > 1),
+        first.recipe,
+        size(sum(layer.bytes_before for layer in group)),
+        size(sum(layer.bytes_after for layer in group)),
+        *("" if ratio is None else f"{ratio:.1f}" for ratio in ratios),
+        ", x ".join(f"{share:.2%}" for share in shares if share is not None),
+        f"{first.path} ({notes.index(first.reason) + 1})",
+    ]
+
+
+def _notes(layers: Sequence[Layer]) -> list[str]:
+    return list(dict.fromkeys(layer.reason for layer in layers))
+
+
+def _rest(layers: Sequence[Layer], totals: Totals) -> list[str]:
+    before = totals.bytes_before - sum(layer.bytes_before for layer in layers)
+    after = totals.bytes_after - sum(layer.bytes_after for layer in layers)
+    return ["biases, norms and state", "", size(before), size(after), "", "", "", ""]
+
+
+def _headline(totals: Totals) -> str:
+    return (
+        f"{size(totals.bytes_before)} to {size(totals.bytes_after)} "
+        f"({totals.bytes_after / totals.bytes_before:.1%}), {totals.bits:.2f} bits a weight. "
+        f"End to end: {totals.snr:.1f} dB, an error of {10 ** (-totals.snr / 20):.2%}"
+        + ("." if totals.kl is None else f", KL {totals.kl:.3g} nats.")
+    )
+
+
+def as_text(layers: Sequence[Layer], totals: Totals) -> str:
+    notes = _notes(layers)
+    rows = [_HEADER, *(_cells(group, notes) for group in folded(layers)), _rest(layers, totals)]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    lines = [
+        "  ".join(
+            cell.rjust(widths[i]) if i in _NUMERIC else cell.ljust(widths[i])
+            for i, cell in enumerate(row)
+        ).rstrip()
+        for row in rows
+    ]
+    numbered = [f"({i}) {note}" for i, note in enumerate(notes, 1)]
+    return "\n".join([*lines, "", _headline(totals), _LEGEND, *numbered])
+
+
+def as_html(layers: Sequence[Layer], totals: Totals) -> str:
+    """It sets no colour but a translucent one, and so suits light and dark themes."""
+    notes, groups = _notes(layers), folded(layers)
+
+    def row(cells: Sequence[str], tag: str = "td", snr: float | None = None) -> str:
+        parts = []
+        for i, cell in enumerate(cells):
+            style = f"text-align:{'right' if i in _NUMERIC else 'left'};white-space:nowrap"
+            if snr is not None and _HEADER[i] == "output":
+                share = 100 * min(max(1 - snr / _FULL_BAR, 0), 1)  # A longer bar is more noise.
+                style += f";background:linear-gradient(90deg,#e8590c66 {share:.0f}%,#0000 0)"
+            parts.append(f'<{tag} style="{style}">{html.escape(cell)}</{tag}>')
+        return f"<tr>{''.join(parts)}</tr>"
+
+    def table(groups: Sequence[Sequence[Layer]]) -> str:
+        body = [row(_cells(g, notes), snr=_worst(min, g, "output_snr")) for g in groups]
+        body.append(row(_rest(layers, totals)))
+        return f"<table><thead>{row(_HEADER, 'th')}</thead><tbody>{''.join(body)}</tbody></table>"
+
+    items = "".join(f"<li>{html.escape(note)}</li>" for note in notes)
+    every = f"<details><summary>All {len(layers)} layers</summary>{table([[x] for x in layers])}"
+    # The classes keep MathJax from typesetting a name with dollar signs.
+    return (
+        f'<div class="tex2jax_ignore mathjax_ignore"><p><b>{html.escape(_headline(totals))}</b></p>'
+        f"{table(groups)}<p>{_LEGEND}</p><ol>{items}</ol>"
+        + (every + "</details>") * (len(groups) < len(layers))
+        + "</div>"
+    )

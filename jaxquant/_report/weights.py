@@ -1,0 +1,70 @@
+"""How far one weight's codes are from it, and where its values fall on their grid."""
+
+import dataclasses
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxquant import _blocks, _codec, _transform
+from jaxquant._formats import Format
+from jaxquant._ops.dequantization import dequantize
+from jaxquant._parts import effective_scale
+from jaxquant._qtensor import QTensor, parts_of
+from jaxquant._scheme import format_of
+
+BINS = 360
+
+
+class Fit(NamedTuple):
+    """Sums of squares, the number of clipped values, and a histogram between `edges`."""
+
+    signal: jax.Array
+    noise: jax.Array
+    clipped: jax.Array
+    counts: jax.Array
+
+
+def grid(fmt: Format) -> np.ndarray:
+    """The values of all codes, ascending."""
+    if fmt.kind == "integer":
+        return np.arange(fmt.lo, fmt.hi + 1)
+    if fmt.kind == "codebook":
+        return np.array(fmt.table)
+    with jax.ensure_compile_time_eval():
+        values = np.asarray(_codec.decode(jnp.arange(2**fmt.bits, dtype=jnp.uint8), fmt))
+    return np.unique(values[np.isfinite(values)])
+
+
+def edges(fmt: Format) -> np.ndarray:
+    margin = (fmt.hi - fmt.lo) / 10
+    return np.linspace(fmt.lo - margin, fmt.hi + margin, BINS + 1)
+
+
+@jax.jit
+def fit(weight: jax.Array, q: QTensor) -> Fit:
+    weight, fmt = weight.astype(jnp.float32), format_of(q.scheme)
+    noise = jnp.sum((dequantize(q, jnp.float32, implementation="xla") - weight) ** 2)
+    values, steps = _in_steps(weight, q), grid(fmt)
+    # Within half a step of the last code, a value is only rounded. Ties are that, too.
+    below, above = (end + 0.501 * (end - inner) for end, inner in (steps[:2], steps[:-3:-1]))
+    first, last = edges(fmt)[[0, -1]]
+    bins = jnp.clip((values - first) * (BINS / (last - first)), 0, BINS - 1).astype(jnp.int32)
+    return Fit(
+        jnp.sum(weight**2),
+        noise,
+        jnp.sum((values < below) | (values > above), dtype=jnp.float32),
+        jnp.bincount(bins.reshape(-1), length=BINS),
+    )
+
+
+def _in_steps(weight: jax.Array, q: QTensor) -> jax.Array:
+    """The codes that `weight` would have if they were neither rounded nor clipped."""
+    parts = parts_of(q)
+    if (transform := q.input_transform) is not None:
+        inverse = jax.tree.map(jnp.reciprocal, transform.scale)
+        weight = _transform.apply(dataclasses.replace(transform, scale=inverse), weight, q.ndim)
+    scale = _blocks.expand(effective_scale(parts.scale, parts.tensor_scale), q.shape, parts.block)
+    offset = 0 if q.offset is None else _blocks.expand(q.offset, q.shape, parts.block)
+    return jnp.where(scale == 0, 0, weight / scale) + offset
