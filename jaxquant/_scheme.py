@@ -146,6 +146,10 @@ class QParams:
         scale: one entry per block.
         offset: the code of zero in each block, or None when symmetric.
         tensor_scale: a float32 factor on every scale when those are float8_e4m3fn, else None.
+
+    >>> found = jq.calibrate([0.0, 30.0], "uint4")
+    >>> found.scale.tolist(), found.offset.tolist()
+    ([2.0], [0])
     """
 
     scale: jax.Array

@@ -12,6 +12,7 @@ import pytest
 from flax import nnx
 
 import jaxquant as jq
+from docs import build_api
 
 ROOT = Path(__file__).parents[1]
 SOURCES = sorted((ROOT / "jaxquant").rglob("*.py"))
@@ -20,7 +21,7 @@ LAYERS = """
     _formats _blocks _exact _packing _codec _inputs _scheme _layout _parts _calibration _rounding
     _contraction _rows _adopting _indexing _rearranging _transform _usage _qtensor _xla _kernels
     _ops _recipe _weights _ranges _training _layer_products _methods _trees _params _slots _placing
-    _tracing nnx linen _files checkpoint interop testing __init__
+    _tracing nnx linen _files checkpoint _report interop testing __init__
 """.split()  # noqa: SIM905
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*runs on XLA")
@@ -74,3 +75,13 @@ def test_the_manuals_snippets_run_and_its_links_lead_somewhere(page):
     exec("\n".join(re.findall(r"```python\n(.*?)```", text, re.S)), {"__name__": "manual"})
     for target in re.findall(r"\]\((?!https:)([^)#]+)", text):
         assert (page.parent / target).exists()
+
+
+def test_the_api_reference_is_that_of_the_docstrings():
+    assert build_api.PAGE.read_text() == build_api.build(), "Run python docs/build_api.py."
+
+
+def test_every_public_name_has_an_example():
+    public = list(build_api.public())
+    assert len(public) > 40
+    assert not [name for _, name, value in public if ">>>" not in (value.__doc__ or "")]

@@ -16,6 +16,8 @@ def assert_equal(actual: Any, expected: Any) -> None:
     """Assert that two arrays have the same shape and the same values.
 
     NaN equals NaN, and 0.0 equals -0.0. Dtypes may differ, and nothing is broadcast.
+
+    >>> jq.testing.assert_equal([0.0, jnp.nan], [-0.0, jnp.nan])
     """
     __tracebackhide__ = True
     actual, expected = _on_host(actual, expected)
@@ -28,6 +30,8 @@ def assert_close(actual: Any, expected: Any, *, rtol: float = 0.0, atol: Any = 0
 
     NaN and each infinity match only themselves. `atol` may be an array, such as half of each
     element's scale. The worst element is the one furthest beyond its allowance.
+
+    >>> jq.testing.assert_close([1.0, 2.1], [1.0, 2.0], rtol=0.1)
     """
     __tracebackhide__ = True
     actual, expected = _on_host(actual, expected)
@@ -56,6 +60,8 @@ def assert_quantized(
         scale: The scale that `quantize` was given, if any.
         offset: Likewise.
         tensor_scale: Likewise.
+
+    >>> jq.testing.assert_quantized(jq.quantize([0.4, 7.0], "int4"), [0.4, 7.0])
     """
     __tracebackhide__ = True
     x, scale, tensor_scale = map(_as_jax_sees_it, (x, scale, tensor_scale))
@@ -79,6 +85,9 @@ def assert_product(actual: Any, reference: Any, *, tolerance: float | None = Non
         reference: The float64 product, such as `oracle.matmul(a, b)`.
         tolerance: The default is 5e-3 if `actual` is bfloat16, else 1e-3. Pass 5e-3 for a wider
             result of a bfloat16 operand.
+
+    >>> x, q = jnp.ones(2), jq.quantize([0.4, 7.0], "int4")
+    >>> jq.testing.assert_product(x @ q, jq.testing.oracle.matmul(x, q))
     """
     __tracebackhide__ = True
     if tolerance is None:

@@ -13,6 +13,10 @@ class Gradients(NamedTuple):
     """Gradients in float64, each in the shape of its argument, or None where none was given.
 
     For `dequantize`, `x` is the gradient of the codes.
+
+    >>> found = jq.testing.oracle.fake_quantize_gradients([2], [20], "int4", scale=1.0)
+    >>> found.x.item(), found.scale.item()
+    (0.0, 14.0)
     """
 
     x: np.ndarray

@@ -21,7 +21,12 @@ KINDS = ("zeros", "eye", "ramp", "uniform", "normal", "ties", "outliers")
 
 
 class TensorPair(NamedTuple):
-    """A float array on the host, and the QTensor made from it."""
+    """A float array on the host, and the QTensor made from it.
+
+    >>> original, quantized = jq.testing.make_tensor("ramp", (3,), "int4")
+    >>> original.tolist(), quantized.unpack().tolist()
+    ([-1.0, 0.0, 1.0], [-7, 0, 7])
+    """
 
     original: np.ndarray
     quantized: QTensor
@@ -45,6 +50,9 @@ def make_array(
         shape: Any shape, empty and 0-d included.
         dtype: A float dtype.
         seed: Seeds the random kinds.
+
+    >>> jq.testing.make_array("ramp", (3,)).tolist()
+    [-1.0, 0.0, 1.0]
     """
     shape, size = tuple(shape), math.prod(shape)
     rng = np.random.default_rng(seed)
@@ -87,7 +95,7 @@ def make_tensor(
     pins the block's scale `s`, and every other has `x / s` exactly halfway between two codes. If
     `dtype` is too coarse to hold any such value, as bfloat16 is for "nf4", the nearest are taken.
 
-    >>> original, quantized = make_tensor("ties", (64, 8), Scheme("int4", (32, 1)))
+    >>> original, quantized = jq.testing.make_tensor("ties", (64, 8), jq.Scheme("int4", (32, 1)))
     """
     scheme = scheme if isinstance(scheme, Scheme) else Scheme(scheme)
     if kind == "ties":

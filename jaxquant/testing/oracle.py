@@ -66,7 +66,10 @@ _UNCLIPPED = ("minmax", "full_range")
 
 
 class Params(NamedTuple):
-    """The oracle's `QParams`: NumPy arrays of the tensor's rank."""
+    """The oracle's `QParams`: NumPy arrays of the tensor's rank.
+
+    >>> scale, offset, tensor_scale = jq.testing.oracle.calibrate([0.4, 7.0], "int4")
+    """
 
     scale: np.ndarray
     offset: np.ndarray | None
@@ -75,7 +78,12 @@ class Params(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Quantized:
-    """The oracle's `QTensor`, with unpacked codes. Every function here takes either kind."""
+    """The oracle's `QTensor`, with unpacked codes. Every function here takes either kind.
+
+    >>> q = jq.testing.oracle.quantize([0.4, 7.0], "int4")
+    >>> q.shape, q.unpack().tolist()
+    ((2,), [0, 7])
+    """
 
     codes: np.ndarray
     scale: np.ndarray
@@ -95,7 +103,11 @@ class Quantized:
 
 @np.errstate(all="ignore")
 def calibrate(x: Any, scheme: Scheme | str) -> Params:
-    """The scales and offsets that `jaxquant.calibrate` must give."""
+    """The scales and offsets that `jaxquant.calibrate` must give.
+
+    >>> jq.testing.oracle.calibrate([0.4, 14.0], "int4").scale.tolist()
+    [2.0]
+    """
     return _calibrate(_widen(x), _as_scheme(scheme), None)
 
 
@@ -111,6 +123,9 @@ def quantize(
     """The codes, scales and offsets that `jaxquant.quantize` must give.
 
     A float64 array is worked on in float64, as the library does under `jax.enable_x64`.
+
+    >>> jq.testing.oracle.quantize([2.5, -4.5], "int8", scale=1.0).codes.tolist()
+    [2, -4]
     """
     scheme, x = _as_scheme(scheme), as_float(x)
     dtype, x = x.dtype, _widen(x)
@@ -136,7 +151,11 @@ def quantize(
 
 @np.errstate(all="ignore")
 def dequantize(q: Any, dtype: DTypeLike | None = None) -> np.ndarray:
-    """The array that `jaxquant.dequantize` must give: saturated, and rounded once to `dtype`."""
+    """The array that `jaxquant.dequantize` must give: saturated, and rounded once to `dtype`.
+
+    >>> jq.testing.oracle.dequantize(jq.quantize([0.4, 7.0], "int4")).tolist()
+    [0.0, 7.0]
+    """
     dtype = np.dtype(q.dtype if dtype is None else dtype)
     step, level = _factors(q, working_dtype(q.dtype, dtype))
     product = flush(step * level)
@@ -156,7 +175,11 @@ def fake_quantize(
     offset: Any = None,
     tensor_scale: Any = None,
 ) -> np.ndarray:
-    """The array that `jaxquant.fake_quantize` must give: the round trip, with NaN kept."""
+    """The array that `jaxquant.fake_quantize` must give: the round trip, with NaN kept.
+
+    >>> jq.testing.oracle.fake_quantize([0.4, 7.0], "int4").tolist()
+    [0.0, 7.0]
+    """
     y = dequantize(quantize(x, scheme, scale=scale, offset=offset, tensor_scale=tensor_scale))
     return np.asarray(np.where(np.isnan(_widen(x)), np.asarray(np.nan, y.dtype), y))
 
@@ -177,7 +200,7 @@ def fake_quantize_gradients(
     They are evaluated at the stored scale and offset. With `absolute=True` each sum adds up the
     magnitudes of its terms, and a float32 sum's rounding error is a small share of that.
 
-    >>> fake_quantize_gradients([1, 1, 2], [7, 7.25, 20], "int4", scale=1.0)[:2]
+    >>> jq.testing.oracle.fake_quantize_gradients([1, 1, 2], [7, 7.25, 20], "int4", scale=1.0)[:2]
     (array([1., 1., 0.]), array(13.75))
     """
     q = quantize(x, scheme, scale=scale, offset=offset, tensor_scale=tensor_scale)
@@ -201,6 +224,9 @@ def quantize_gradients(
     """The gradients of `jaxquant.quantize(..., differentiable=True).unpack()`.
 
     `dcodes` is the cotangent, and the rest is as in `fake_quantize_gradients`.
+
+    >>> jq.testing.oracle.quantize_gradients([1, 1], [3, 20], "int4", scale=2.0).x.tolist()
+    [0.5, 0.0]
     """
     q = quantize(x, scheme, scale=scale, offset=offset, tensor_scale=tensor_scale)
     inside, quotient = _position(x, q, calibrated=scale is None)
@@ -214,6 +240,10 @@ def dequantize_gradients(dy: Any, q: Any, *, absolute: bool = False) -> Gradient
     """The gradients of `jaxquant.dequantize` for the codes (as `x`), scales and offsets of `q`.
 
     `absolute` is as in `fake_quantize_gradients`.
+
+    >>> q = jq.testing.oracle.quantize([0.4, 7.0], "int4")
+    >>> jq.testing.oracle.dequantize_gradients([1, 2], q).scale.tolist()
+    [14.0]
     """
     slopes = dequantize_slopes(*_factors(q, np.dtype(np.float64)))
     return pull_back(dy, slopes, q, (q.scale, q.offset, q.tensor_scale), absolute)
@@ -221,7 +251,11 @@ def dequantize_gradients(dy: Any, q: Any, *, absolute: bool = False) -> Gradient
 
 @np.errstate(all="ignore")
 def values(q: Any) -> np.ndarray:
-    """The unrounded `s * (code - z)` in float64. A float array is only converted."""
+    """The unrounded `s * (code - z)` in float64. A float array is only converted.
+
+    >>> jq.testing.oracle.values(jq.quantize([0.4, 7.0], "int4")).tolist()
+    [0.0, 7.0]
+    """
     if not hasattr(q, "unpack"):
         return as_float(q).astype(np.float64)
     step, level = _factors(q, np.dtype(np.float64))
@@ -229,12 +263,21 @@ def values(q: Any) -> np.ndarray:
 
 
 def matmul(a: Any, b: Any) -> np.ndarray:
-    """`a @ b` in float64, on the `values` of the operands."""
+    """`a @ b` in float64, on the `values` of the operands.
+
+    >>> jq.testing.oracle.matmul([1.0, 2.0], jq.quantize([0.4, 7.0], "int4")).item()
+    14.0
+    """
     return np.asarray(values(a) @ values(b))
 
 
 def dot_general(a: Any, b: Any, dimension_numbers: tuple[_AxisPairs, _AxisPairs]) -> np.ndarray:
-    """`jax.lax.dot_general` in float64, on the `values` of the operands."""
+    """`jax.lax.dot_general` in float64, on the `values` of the operands.
+
+    >>> q = jq.testing.oracle.quantize([0.4, 7.0], "int4")
+    >>> jq.testing.oracle.dot_general(q, q, (((0,), (0,)), ((), ()))).item()
+    49.0
+    """
     a, b = values(a), values(b)
     (a_contracted, b_contracted), (a_batch, b_batch) = dimension_numbers
     a_labels, b_labels = list(range(a.ndim)), list(range(a.ndim, a.ndim + b.ndim))
@@ -246,7 +289,12 @@ def dot_general(a: Any, b: Any, dimension_numbers: tuple[_AxisPairs, _AxisPairs]
 
 
 def einsum(subscripts: str, *operands: Any) -> np.ndarray:
-    """`numpy.einsum` in float64, on the `values` of the operands."""
+    """`numpy.einsum` in float64, on the `values` of the operands.
+
+    >>> q = jq.testing.oracle.quantize([0.4, 7.0], "int4")
+    >>> jq.testing.oracle.einsum("k,k->", q, q).item()
+    49.0
+    """
     return np.asarray(np.einsum(subscripts, *map(values, operands), optimize=True))
 
 
