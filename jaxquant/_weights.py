@@ -45,6 +45,14 @@ class Plan:
     def scheme(self) -> Scheme:
         return weight_scheme(self.recipe, self.shape, self.axes.contracted, self.axes.free)
 
+    @property
+    def stored_last(self) -> tuple[int, ...]:
+        """Kernels read (batch, output, contracted). Axes that are named here cannot be mapped."""
+        axes = self.axes
+        in_order = sorted(axes.batch + axes.free) == [*axes.batch, *axes.free]
+        plain = in_order and self.recipe.block is None
+        return axes.contracted if plain else axes.free + axes.contracted
+
     def stack_of(self, weight: Any) -> Shape:
         """The leading axes along which `weight` holds several layers."""
         count = weight.ndim - len(self.shape)
@@ -156,7 +164,11 @@ def quantize_weight(weight: Any, plan: Plan, learned: Learned, mask: Any = None)
 
 
 def _checked(plan: Plan, weight: jax.Array, learned: Learned) -> QTensor:
-    q = _quantize(weight, learned, plan)
+    return checked(_quantize(weight, learned, plan), weight)
+
+
+def checked(q: QTensor, weight: jax.Array) -> QTensor:
+    """`q`, unless its scales show that `weight` could not be quantized."""
     if not isinstance(q.scale, jax.core.Tracer) and jnp.isnan(q.scale.astype(jnp.float32)).any():
         _inputs.require("the weight", weight, np.isfinite, "must be finite to be quantized")
         if not jnp.isfinite(weight).all():  # It is spread over hosts, so none can quote the value.
@@ -187,11 +199,5 @@ def _quantize(weight: jax.Array, learned: Learned, plan: Plan) -> QTensor:
             # A loop would gather layers that lie on different devices.
             return jax.vmap(lambda *layer: _quantize(*layer, plan))(weight, learned)
         return lax.map(lambda layer: _quantize(*layer, plan), (weight, learned))
-    # Kernels read (batch, output, contracted). Axes that are named here cannot be mapped over.
-    in_order = sorted(axes.batch + axes.free) == [*axes.batch, *axes.free]
-    last = (
-        axes.contracted if in_order and plan.recipe.block is None else axes.free + axes.contracted
-    )
-    return quantize_contracted(
-        weight, plan.scheme, last, **_parameters(weight, learned, plan.scheme)
-    )
+    given = _parameters(weight, learned, plan.scheme)
+    return quantize_contracted(weight, plan.scheme, plan.stored_last, **given)

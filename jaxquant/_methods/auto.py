@@ -15,12 +15,13 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxquant._methods import gptq, smoothquant
-from jaxquant._methods.layer import Layer, rebased, with_basis
+from jaxquant._methods.layer import Layer, rebased, rotated, rounding_error, with_basis
 from jaxquant._methods.statistics import relative
 from jaxquant._qtensor import QTensor
 from jaxquant._scheme import format_of
 
 _ROTATIONS = (128, 64, 32, 16, 8)
+_DAMPING = 0.1
 _WORTHWHILE = 0.95  # Each further part has to cut the loss to this share.
 
 
@@ -29,21 +30,23 @@ class Basis(NamedTuple):
     rotation: int | None = None
 
 
-def _bases(layer: Layer) -> list[Basis]:
+def _run_of(length: int) -> int | None:
+    return next((size for size in _ROTATIONS if length % size == 0), None)
+
+
+def _bases(layer: Layer) -> tuple[Basis, ...]:
     """Those that may suit the layer, the cheapest first."""
     plan = layer.plan
     if not layer.along or (format_of(plan.scheme).bits >= 8 and not layer.rounds_inputs):
-        return [Basis()]
-    length = math.prod(plan.shape[axis] for axis in layer.along)
-    size = next((size for size in _ROTATIONS if length % size == 0), None)
+        return (Basis(),)
+    size = _run_of(math.prod(plan.shape[axis] for axis in layer.along))
     # NVFP4's scales are fine enough to follow outliers, and it does worse once those are spread.
     if plan.scheme.scale_dtype == jnp.float8_e4m3fn and not layer.rounds_inputs:
         size = None
+    options: tuple[Basis, ...] = Basis(), Basis(True)
     # The extremes of rotated inputs, which a static scale needs, would take a second pass.
-    if size is None or layer.along != plan.axes.contracted or plan.recipe.static:
-        options = [Basis(), Basis(True)]
-    else:
-        options = [Basis(), Basis(True), Basis(True, size)]
+    if size and layer.along == plan.axes.contracted and not plan.recipe.static:
+        options += (Basis(True, size),)
     return options[-1:] if layer.rounds_inputs else options
 
 
@@ -57,20 +60,35 @@ def solver_for(layers: Callable[[], Iterator[Layer]]) -> Callable[[Layer], QTens
     return functools.partial(_quantize, options[best])
 
 
-def _losses(layer: Layer, options: list[Basis]) -> list[float]:
-    layer = gptq.regularized(layer)
-    gain = _balance(layer)
-    moved = (rebased(layer, gain, basis.rotation) if basis.scaled else layer for basis in options)
-    return [float(gptq.expected_loss(option)) for option in moved]
+@functools.partial(jax.jit, static_argnums=1)
+def _losses(layer: Layer, options: tuple[Basis, ...]) -> jax.Array:
+    """GPTQ's loss in each basis, if errors were fed back only within the blocks of a rotation."""
+    inputs, length = layer.inputs, layer.inputs.energy.shape[-1]
+    run, root = _run_of(length) or 1, jnp.sqrt(inputs.energy)
+    rows = np.arange(length).reshape(-1, run)
+    size = relative(root)
+    shrink = (jnp.where(root > 0, size / root, 0) * (1 - _DAMPING) ** 0.5)[:, rows]
+    blocks = inputs.gram[:, rows[..., None], rows[:, None]] * shrink[..., None] * shrink[:, :, None]
+    blocks = jnp.where(np.eye(run, dtype=bool), size[:, rows, None] ** 2, blocks)
+    balance, losses = _balance(layer), []
+    for basis in options:
+        gain = balance if basis.scaled else jnp.ones(())
+        own = layer.as_matrices(gain)[:, rows, 0]
+        weight, gram = layer.weight * gain, blocks / own[..., None] / own[:, :, None]
+        if basis.rotation:
+            weight, gram = rotated(layer, weight, gram, basis.rotation)
+        errors = jnp.square(layer.as_matrices(rounding_error(weight, layer.plan.scheme))).sum(-1)
+        losses.append((errors.reshape(-1, run), gram.reshape(-1, run, run)))
+    errors, grams = (jnp.concatenate(each) for each in zip(*losses, strict=True))
+    return jax.vmap(gptq.expected_loss)(errors, grams).reshape(len(options), -1).sum(1)
 
 
 def _quantize(basis: Basis, layer: Layer) -> QTensor:
-    layer = gptq.regularized(original := layer)
     if not basis.scaled:
-        return gptq.with_feedback(layer)
+        return gptq.quantize(layer)
     smooths = layer.rounds_inputs and basis.rotation is None
-    gain = smoothquant.smoothing(original) if smooths else _balance(layer)
-    q = gptq.with_feedback(rebased(layer, gain, basis.rotation))
+    gain = smoothquant.smoothing(layer) if smooths else _balance(layer)
+    q = gptq.with_feedback(rebased(gptq.regularized(layer), gain, basis.rotation))
     return with_basis(q, layer, gain, basis.rotation)
 
 
@@ -82,6 +100,6 @@ def _balance(layer: Layer) -> jax.Array:
     weight /= jnp.maximum(weight.mean(layer.plan.axes.contracted, keepdims=True), 1e-30)
     inputs, weights = (
         relative(jnp.sqrt(layer.by_channel(jnp.mean, squares)))
-        for squares in (layer.by_input(layer.inputs.energy), weight**2)
+        for squares in (layer.importance(), weight**2)
     )
     return inputs**0.3 / weights**0.7

@@ -14,7 +14,7 @@ from jax import lax
 
 from jaxquant import _calibration
 from jaxquant._formats import Format
-from jaxquant._methods.layer import Layer, clipped, encode, grid, rounding_error
+from jaxquant._methods.layer import Layer, clipped, encode, grid
 from jaxquant._methods.statistics import relative
 from jaxquant._qtensor import QTensor
 from jaxquant._scheme import format_of
@@ -65,12 +65,10 @@ def _factor(gram: jax.Array) -> tuple[jax.Array, jax.Array]:
     return rising[::-1], _cholesky(gram[rising][:, rising])[::-1, ::-1].T
 
 
-@jax.jit
-def expected_loss(layer: Layer) -> jax.Array:
-    """Near the output's squared error after `with_feedback`, at a small part of its cost."""
-    order, factor = jax.vmap(_factor)(layer.inputs.gram)
-    errors = jnp.square(layer.as_matrices(rounding_error(layer.weight, layer.plan.scheme))).sum(-1)
-    return jnp.sum(jnp.take_along_axis(errors, order, 1) * jnp.diagonal(factor, 0, 1, 2) ** 2)
+def expected_loss(errors: jax.Array, gram: jax.Array) -> jax.Array:
+    """What is left after feedback of rounding errors whose squares sum to `errors` in each row."""
+    order, factor = _factor(gram)
+    return errors[order] @ jnp.diagonal(factor) ** 2
 
 
 @jax.jit

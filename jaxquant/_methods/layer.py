@@ -14,10 +14,10 @@ from jaxquant._contraction import Axes
 from jaxquant._methods.statistics import Inputs, relative
 from jaxquant._ops.quantization import quantize_contracted
 from jaxquant._parts import effective_scale
-from jaxquant._qtensor import QTensor, parts_of, with_transform
+from jaxquant._qtensor import QTensor, with_transform
 from jaxquant._scheme import QParams, Scheme, format_of
 from jaxquant._transform import InputTransform
-from jaxquant._weights import Learned, Plan, quantize_weight
+from jaxquant._weights import Plan
 
 
 @functools.partial(
@@ -108,8 +108,7 @@ def clipped(layer: Layer) -> QParams:
 def encode(layer: Layer, values: jax.Array, params: QParams) -> QTensor:
     """`values` rounded under `params`, and stored as plain rounding would store them."""
     plan = layer.plan
-    like = jax.eval_shape(lambda w: parts_of(quantize_weight(w, plan, Learned())), values)
-    return quantize_contracted(values, plan.scheme, like.minor, **vars(params))
+    return quantize_contracted(values, plan.scheme, plan.stored_last, **vars(params))
 
 
 @functools.partial(jax.jit, static_argnums=2)
@@ -122,15 +121,22 @@ def rebased(layer: Layer, gain: jax.Array, rotation: int | None = None) -> Layer
     factor = 1 / layer.as_matrices(gain)[..., 0]
     gram = None if inputs.gram is None else inputs.gram * factor[:, None] * factor[..., None]
     if rotation is None:
-        sizes = {name: getattr(inputs, name) * factor for name in ("magnitude", "low", "high")}
-        inputs = inputs._replace(energy=inputs.energy * factor**2, gram=gram, **sizes)
+        sizes = jax.tree.map(lambda size: size * factor, inputs._replace(gram=None, tokens=None))
+        inputs = sizes._replace(energy=sizes.energy * factor, gram=gram, tokens=inputs.tokens)
     else:
         assert gram is not None
-        axes = tuple(axis - weight.ndim for axis in layer.along)
-        weight = _transform.apply(InputTransform(axes, rotation=rotation), weight, weight.ndim)
-        gram = _transform.hadamard(_transform.hadamard(gram, rotation).mT, rotation)
+        weight, gram = rotated(layer, weight, gram, rotation)
         inputs = inputs._replace(energy=jnp.diagonal(gram, 0, 1, 2), gram=gram)
     return dataclasses.replace(layer, weight=weight, inputs=inputs)
+
+
+def rotated(
+    layer: Layer, weight: jax.Array, gram: jax.Array, size: int
+) -> tuple[jax.Array, jax.Array]:
+    """A weight like the layer's, and its Gram matrices or their diagonal blocks."""
+    transform = InputTransform(tuple(axis - weight.ndim for axis in layer.along), rotation=size)
+    gram = _transform.hadamard(_transform.hadamard(gram, size).mT, size)
+    return _transform.apply(transform, weight, weight.ndim), gram
 
 
 def with_basis(q: QTensor, layer: Layer, gain: jax.Array, rotation: int | None = None) -> QTensor:

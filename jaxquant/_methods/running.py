@@ -57,7 +57,10 @@ class Job(NamedTuple):
 
 def statistic_of(plan: Plan) -> Callable[[jax.Array], Inputs] | None:
     method = METHODS.get(plan.recipe.method)
-    return None if method is None else method.statistic
+    statistic = None if method is None else method.statistic
+    if statistic is statistics.with_gram and plan.recipe.activations is None:
+        return statistics.gram_alone  # Only quantized activations need their extremes.
+    return statistic
 
 
 def progress(description: str, **options: Any) -> tqdm:
@@ -101,10 +104,7 @@ def _quantize(job: Job, advance: Callable[[int], Any]) -> QTensor:
     q = results[0]
     if stack:
         q = jax.tree.map(lambda *each: jnp.stack(each).reshape(stack + each[0].shape), *results)
-    if _inputs.is_concrete(q.scale) and jnp.isnan(q.scale.astype(jnp.float32)).any():
-        _weights.quantize_weight(job.weight, job.plan, Learned())  # It names what is not finite.
-        raise ValueError(f"its scales overflow {q.scale.dtype}. Use a wider scale_dtype.")
-    return _weights.placed(q, sharding)
+    return _weights.placed(_weights.checked(q, job.weight), sharding)
 
 
 def _layers(job: Job) -> Iterator[Layer]:

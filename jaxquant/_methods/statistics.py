@@ -9,7 +9,7 @@ _FAINT = 1e-3  # Of the typical channel. Other data may well excite a channel th
 
 
 class Inputs(NamedTuple):
-    """Sums and extremes over tokens, for each of K inputs.
+    """Sums and extremes over tokens, for each of K inputs. What no method needs is None.
 
     Attributes:
         magnitude: the sum of `abs(x)`.
@@ -38,9 +38,21 @@ def with_gram(x: jax.Array) -> Inputs:
     return by_channel(x)._replace(gram=x.T @ x)
 
 
+def gram_alone(x: jax.Array) -> Inputs:
+    """Each further sum is a pass over `x`, and a kernel to compile for each layer."""
+    return Inputs(None, None, None, None, x.T @ x)
+
+
+def completed(inputs: Inputs, tokens: jax.Array) -> Inputs:
+    """Once all batches are merged."""
+    energy = jnp.diagonal(inputs.gram, 0, -2, -1) if inputs.energy is None else inputs.energy
+    return inputs._replace(energy=energy, tokens=tokens)
+
+
 def merge(a: Inputs, b: Inputs) -> Inputs:
     sums = jax.tree.map(jnp.add, a, b)
-    return sums._replace(low=jnp.minimum(a.low, b.low), high=jnp.maximum(a.high, b.high))
+    low, high = jax.tree.map(jnp.minimum, a.low, b.low), jax.tree.map(jnp.maximum, a.high, b.high)
+    return sums._replace(low=low, high=high)
 
 
 def typical(sizes: jax.Array) -> jax.Array:

@@ -92,7 +92,8 @@ def _informed(name: str, job: running.Job, found: Observed | None) -> running.Jo
                 'or a forward=, that reaches it, or give it a rule with method="hqq" or "rtn".'
             )
         observing.require_finite(found)
-        if not np.isfinite(found.value.energy).all():
+        inputs = statistics.completed(found.value, found.tokens)
+        if not np.isfinite(inputs.energy).all():
             raise ValueError(
                 f"the squares of its inputs overflow float32, and {method} sums them. Check the "
                 'scale of data, or give it a rule with method="hqq" or "rtn".'
@@ -102,7 +103,7 @@ def _informed(name: str, job: running.Job, found: Observed | None) -> running.Jo
                 f"its products sum over different axes, and {method} observes only one, which "
                 'static=True cannot do with. Give it a rule without static, or with method="rtn".'
             )
-    return job._replace(inputs=found.value._replace(tokens=found.tokens), along=found.along or ())
+    return job._replace(inputs=inputs, along=found.along or ())
 
 
 def _warn_of_gaps(informed: Mapping[str, Any]) -> None:

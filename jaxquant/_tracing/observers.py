@@ -84,15 +84,18 @@ class Layout:
         """One layer's axes along which this product takes an input transform. See `Observed`."""
         if not self.fits(site):
             return None
-        axes = self.columns if self.reads_in_order(site) else ()
+        # Whole axes may come in any order, as they do in an einsum. Merged ones may not.
+        summed = sorted(site.axes.contracted, key=lambda a: survey.varying(site.view, (a,)))
+        axes = self.columns if self.reads_in_order(site, summed) else ()
         if axes and isinstance(site, Convolution):
             whole = site.equation.params["feature_group_count"] == 1
             axes = survey.varying(site.view, site.axes.contracted[:1]) if whole else ()
         return tuple(axis - self.stack for axis in axes)
 
-    def reads_in_order(self, site: Site) -> bool:
-        """Whether the product sums over all of the weight's columns, in their own order."""
-        columns = self.flat_index(site, self.columns).reshape(-1)
+    def reads_in_order(self, site: Site, summed: Sequence[int]) -> bool:
+        """Whether the product's axes `summed` run through all the weight's columns in order."""
+        order = [site.axes.order.index(a) for a in (*site.axes.batch, *site.axes.free, *summed)]
+        columns = self.flat_index(site, self.columns).transpose(order).reshape(-1)
         expected = np.arange(math.prod(self.sizes(self.columns)))
         return isinstance(columns, np.ndarray) and np.array_equal(columns, expected)
 
@@ -209,7 +212,7 @@ class Observer(_Inputs):
 
         halves = []
         if layout.statistic.by_column:
-            if not layout.reads_in_order(site):
+            if not layout.reads_in_order(site, site.axes.contracted):
                 columns = layout.flat_index(site, layout.columns).reshape(-1)
                 length = math.prod(layout.sizes(layout.columns))
                 rows = jnp.zeros((*rows.shape[:2], length), rows.dtype).at[..., columns].set(rows)

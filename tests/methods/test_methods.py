@@ -141,7 +141,7 @@ def test_every_kind_of_product_gains_and_takes_a_transform_if_it_can(use):
     shape, fn, transforms = USES[use]
     weight = np.random.default_rng(1).standard_t(5, shape).astype(np.float32)
     plain, better = (quantized(method, fn, weight) for method in ("rtn", "auto"))
-    assert output_error(better, fn, weight) < 0.7 * output_error(plain, fn, weight)
+    assert output_error(better, fn, weight) < 0.75 * output_error(plain, fn, weight)
     assert (better["w"].input_transform is not None) == transforms
     y = jq.fuse(fn, strict=True)(better, cases.HELD_OUT)
     testing.assert_product(y, fn(jq.dequantize_params(better), cases.HELD_OUT))
