@@ -3,7 +3,7 @@
 import dataclasses
 import math
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NoReturn
 
 import jax
@@ -20,6 +20,7 @@ from jaxquant._weights import Learned, Plan
 
 _STATISTICS = ("quant", "batch_stats")
 _COLLECTIONS = (*_STATISTICS, "cache", "intermediates", "perturbations")
+_VALUE = jax.tree_util.GetAttrKey("value")
 _RANGE = ("low", "high", "unit")
 
 
@@ -143,16 +144,31 @@ def is_variable(node: Any, kind: str = "Variable") -> bool:
     return nnx is not None and isinstance(node, getattr(nnx, kind))
 
 
+def flatten(tree: Any, is_leaf: Callable[[Any], bool] = is_weight) -> tuple[list[Any], Any]:
+    """`jax.tree.flatten_with_path`, where a field "value" is told apart from a Flax box's."""
+
+    def is_box(node: Any) -> bool:
+        return is_variable(node) or hasattr(type(node), "unbox")
+
+    boxes = {path for path, node in jax.tree.leaves_with_path(tree, is_box) if is_box(node)}
+    pairs, structure = jax.tree.flatten_with_path(tree, is_leaf)
+    field = jax.tree_util.DictKey("value")
+    return [
+        ((*path[:-1], field) if path[-1:] == (_VALUE,) and path[:-1] not in boxes else path, leaf)
+        for path, leaf in pairs
+    ], structure
+
+
 def name_of(path: Sequence[Any]) -> str:
     """A pytree path as globs see it. It ends at a Flax variable or box, not at the value inside."""
-    if len(path) > 1 and path[-1] == jax.tree_util.GetAttrKey("value"):
+    if len(path) > 1 and path[-1] == _VALUE:
         path = path[:-1]
     return jax.tree_util.keystr(tuple(path), simple=True, separator="/")
 
 
 def by_name(tree: Any) -> tuple[dict[str, Any], Any]:
     """The leaves and weights of `tree` by their paths, and its structure around them."""
-    pairs, structure = jax.tree.flatten_with_path(tree, is_weight)
+    pairs, structure = flatten(tree, is_weight)
     leaves: dict[str, Any] = {}
     for path, leaf in pairs:
         name = name_of(path) or "params"
@@ -190,13 +206,14 @@ def partition(tree: Any) -> tuple[Any, Any]:
 
 
 def state_paths(tree: Any) -> list[Any]:
-    """The paths of what Flax keeps beside parameters: other collections, and other variables."""
+    """The paths of what Flax keeps beside parameters: other collections and variables, and LoRA."""
     is_linen = isinstance(tree, Mapping) and "params" in tree
     return [
         path
         for path, node in jax.tree.leaves_with_path(tree, is_variable)
         if (is_linen and getattr(path[0], "key", None) in _COLLECTIONS)
         or (is_variable(node) and not is_variable(node, "Param"))
+        or is_variable(node, "LoRAParam")
     ]
 
 

@@ -46,7 +46,7 @@ def names(paths: Sequence[Any]) -> list[str]:
 
 
 def is_array(leaf: Any) -> bool:
-    if isinstance(leaf, np.ndarray | np.generic):
+    if isinstance(leaf, np.ndarray):  # A NumPy scalar is as often a size as a Python one is.
         return leaf.dtype.kind not in "OSUMm"
     return isinstance(leaf, jax.Array | jax.ShapeDtypeStruct | jax.Ref)
 

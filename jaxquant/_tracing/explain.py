@@ -82,7 +82,7 @@ def explain(fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Explanation:
     with _on_their_device(packed), _usage.recording() as notes:
         jaxpr, _ = calls.trace(lambda own: calls.invoke(own.tree(), method) is None, packed)
 
-    leaves = jax.tree.leaves_with_path(call, _trees.is_weight)
+    leaves, _ = _trees.flatten(call)
     skipped = _float_matrices(call, leaves)
     found = [(path, leaf) for path, leaf in leaves if _trees.is_weight(leaf) or path in skipped]
     weights: dict[int, tuple[str, Any]] = {}

@@ -79,7 +79,7 @@ def _flatten(call: calls.Call) -> tuple[list[Any], list[Any], Any]:
             _trees.is_variable(node) and node.has_metadata("quantized_from")
         )
 
-    pairs, tree = jax.tree.flatten_with_path(call, is_leaf)
+    pairs, tree = _trees.flatten(call, is_leaf)
     return [path for path, _ in pairs], [leaf for _, leaf in pairs], tree
 
 

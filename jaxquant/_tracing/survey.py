@@ -26,7 +26,7 @@ type Function = Callable[[Arrays, Any], Any]
 _LARGE = 2**16
 UNREACHED = "nothing reads it"
 # A stack of these has two axes, and picking some of it looks like a lookup in a table.
-_VECTORS = re.compile(r"bias|scale|norm|freq|(\b|_)(b\d*|cos|sin|gamma|beta)(\b|_)", re.IGNORECASE)
+_VECTORS = re.compile(r"bias|scale|offset|norm|freq|(\b|_)(b\d*|cos|sin|gamma|beta)(\b|_)", re.IGNORECASE)
 
 
 @dataclasses.dataclass(frozen=True)

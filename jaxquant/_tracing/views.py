@@ -152,8 +152,9 @@ def _slice(view: View, equation: Any) -> View:
 
 
 def _reverse(view: View, equation: Any) -> View:
-    steps = [-1 if axis in equation.params["dimensions"] else 1 for axis in range(len(view.shape))]
-    return view.index([slice(None, None, step) for step in steps])
+    for axis in equation.params["dimensions"]:  # Unlike a slice, indices may cut across blocks.
+        view = view.index(_along(axis, np.arange(view.shape[axis])[::-1]))
+    return view
 
 
 def _dynamic_slice(view: View, equation: Any, *starts: Any) -> View:

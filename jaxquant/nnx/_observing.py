@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import jax
 from flax import nnx
 
 from jaxquant._tracing.survey import Arrays, Function
@@ -10,6 +11,10 @@ from jaxquant.nnx import _copying, _layers
 from jaxquant.nnx._selection import Weight
 
 type Forward = Callable[[Any, Any], Any]
+
+
+def _masked(weight: Any, mask: Any) -> Any:
+    return weight if isinstance(weight, jax.ShapeDtypeStruct) else weight * mask
 
 
 def as_function(
@@ -31,7 +36,7 @@ def as_function(
                 and weight.layers
                 and (mask := _layers.mask_of(weight.layers[0][0])) is not None
             ):
-                arrays[name] = arrays[name] * mask
+                arrays[name] = _masked(arrays[name], mask)
                 masked.append(path[:-1])
 
     def run(arrays: Arrays, batch: Any) -> Any:

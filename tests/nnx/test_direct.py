@@ -151,6 +151,16 @@ def test_a_prepared_layer_takes_float_weights_and_is_traced_once():
     np.testing.assert_allclose(y, jq.nnx.convert(prepared)(X), atol=1e-5)
 
 
+@pytest.mark.slow
+def test_a_masked_convolution_has_a_range_and_may_be_abstract():
+    def make():
+        return nnx.Conv(32, 2, 3, mask=jnp.ones((3, 32, 2)).at[0].set(0), rngs=nnx.Rngs(0))
+
+    prepared = jq.nnx.prepare(make(), STATIC, data=[X])
+    assert prepared.conv_general_dilated.input_range.high[...] == X.max()
+    assert jq.nnx.quantize_model(nnx.eval_shape(make), "w8a16").kernel.shape == (3, 32, 2)
+
+
 class Many(nnx.Module):
     def __init__(self):
         self.first, self.second = Layer(), Layer()

@@ -62,8 +62,22 @@ def test_values_and_gradients_are_those_of_the_dequantized_weights(case):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("case", CASES)
-def test_every_use_carries_a_static_range_and_converts_to_what_was_trained(case):
+@pytest.mark.parametrize(
+    "case",
+    [
+        "left",
+        "batch",
+        "scan of axis 1",
+        "fori",
+        "handed back",
+        "experts",
+        "ragged",
+        "tied",
+        "convolution",
+        "by row",
+    ],
+)
+def test_each_kind_of_use_carries_a_static_range_and_converts_to_what_was_trained(case):
     fn, _ = CASES[case]
     recipe = jq.Recipe("int4", group=16, symmetric=False, activations="int8", static=True)
     prepared = jq.prepare_params(fn, PARAMS, recipe, data=[X])
@@ -236,6 +250,7 @@ def test_linen_keeps_its_collections_and_keys():
     )
 
 
+@pytest.mark.slow
 def test_nnx_variables_are_updated_and_layers_keep_their_own_codes():
     rngs = nnx.Rngs(0)
     model = nnx.Sequential(nnx.Linear(32, 32, rngs=rngs), nnx.BatchNorm(32, rngs=rngs))

@@ -1,9 +1,12 @@
+import collections
+
 import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+from flax import linen as nn
 from flax import nnx
 
 import jaxquant as jq
@@ -22,8 +25,8 @@ def linear(p, x):
     "recipe",
     [
         jq.Recipe("int4", group=16, symmetric=False, learn_scale=True),
-        jq.Recipe.named("w8a8", gradients="int8"),
-        STATIC,
+        pytest.param(jq.Recipe.named("w8a8", gradients="int8"), marks=pytest.mark.slow),
+        pytest.param(STATIC, marks=pytest.mark.slow),
     ],
     ids=str,
 )
@@ -49,6 +52,7 @@ def test_training_and_conversion_are_those_of_an_nnx_layer(recipe):
     np.testing.assert_array_equal(fused(jq.convert_params(prepared), X), jq.nnx.convert(twin)(X))
 
 
+@pytest.mark.slow
 def test_each_scanned_layer_has_its_own_range_which_training_leaves_alone():
     def fn(p, x):
         return scan(x, p["s"])
@@ -85,6 +89,18 @@ def test_what_is_no_weight_stays_float_and_explain_says_why():
     reasons = {u.name: u.reason for u in jq.explain(jq.fuse(fn), small, X) if u.path == "float"}
     assert reasons.keys() == {"positions", "left", "lora/0", "lora/1", "large"}
     assert "no rule chose it" in reasons["left"] and "another" in reasons["lora/1"]
+
+
+def test_paths_end_at_a_box_and_not_before_a_field_named_value():
+    heads = collections.namedtuple("Heads", "key value")(
+        nn.Partitioned(ONE["w"], (None, None)), ONE["w"]
+    )
+
+    def fn(p, x):
+        return x @ p["h"].key.value @ p["h"].value
+
+    small = jq.quantize_params(fn, {"h": heads}, {"h/key": "w8a16", "h/value": "w8a16"}, data=[X])
+    assert [use.name for use in jq.explain(jq.fuse(fn), small, X)] == ["h/key", "h/value"]
 
 
 def test_explain_lists_prepared_weights():
