@@ -105,10 +105,7 @@ def _in_turn[T](interpreted: Callable[..., T], *args: Any) -> T:
         with _interpreter, jax.set_mesh(None):
             return jax.tree.map(np.asarray, call(*jax.tree.map(np.asarray, args)))
 
-    def plain(array: Any) -> jax.ShapeDtypeStruct:
-        return jax.ShapeDtypeStruct(array.shape, array.dtype)
-
-    like = jax.tree.map(plain, jax.eval_shape(interpreted, *args))
+    like = meshes.shapes_of(jax.eval_shape(interpreted, *args))
     return jax.pure_callback(on_host, like, *args, vmap_method="sequential")
 
 

@@ -71,7 +71,7 @@ def product(
     wanted = choice.resolve(implementation)
     x, weight = parts_of(left) if isinstance(left, QTensor) else left, parts_of(right)
     division = _divide(x, weight, axes, out_sharding)
-    own = division.abstract(x, weight) if division else (x, weight)
+    own: tuple[Any, Any] = division.abstract(x, weight) if division else (x, weight)
     path: choice.Implementation
     reason: str | None
     if 0 in x.shape + weight.shape:

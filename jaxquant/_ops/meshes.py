@@ -159,7 +159,7 @@ def as_placed(function: Callable[..., Any], *args: Any) -> Any:
     leaves = jax.tree.leaves(args)
     if any(isinstance(leaf, jax.core.Tracer) for leaf in leaves):
         return function(*args)
-    mesh = next((sharding.mesh for sharding in map(placement, leaves) if sharding), None)
+    mesh: Any = next((sharding.mesh for sharding in map(placement, leaves) if sharding), None)
     if mesh is None or not is_automatic(mesh.abstract_mesh):
         return function(*args)
     explicit = jax.sharding.Mesh(
@@ -173,6 +173,11 @@ def as_placed(function: Callable[..., Any], *args: Any) -> Any:
         result = function(*_moved(args, mesh, explicit))
     with jax.set_mesh(mesh):
         return _moved(result, explicit, mesh)
+
+
+def shapes_of(tree: Any) -> Any:
+    """For a callback, which must not hold on to tracers or to the types of their mesh."""
+    return jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype), tree)
 
 
 def placement(array: Any) -> NamedSharding | None:

@@ -80,16 +80,16 @@ def calibrate(x: jax.Array, scheme: Scheme, tensor_scale: jax.Array | None = Non
         per_shard = PerShard(
             functools.partial(_extremes, shards), (shards.values,), shards.parameters
         )
-        ends = meshes.run(per_shard, meshes.mesh_of(x), x)
+        ends: _calibration.Ends = meshes.run(per_shard, meshes.mesh_of(x), x)
         return _calibration.from_range(*ends, scheme, tensor_scale)
 
-    def clipped(x: jax.Array, tensor_scale: jax.Array | None) -> Any:
+    def clipped(x: jax.Array, tensor_scale: jax.Array | None) -> _calibration.Ends:
         return _calibration.block_range(x, scheme, tensor_scale)
 
-    ends = meshes.left_to_xla(clipped, lambda: shards.parameters, x, tensor_scale)
+    low, high = meshes.left_to_xla(clipped, lambda: shards.parameters, x, tensor_scale)
     if scheme.calibration == "mse" and tensor_scale is None:
         tensor_scale = calibrate(x, dataclasses.replace(scheme, calibration="minmax")).tensor_scale
-    return _calibration.from_range(*ends, scheme, tensor_scale)
+    return _calibration.from_range(low, high, scheme, tensor_scale)
 
 
 def _extremes(shards: Shards, x: jax.Array) -> tuple[jax.Array, jax.Array]:
@@ -118,9 +118,8 @@ def forward(
         return result, found or own
 
     inputs = shards.values, _each(params, shards.parameters), _each(key, PartitionSpec())
-    found = (
-        None if params else _each(QParams(0, None if scheme.symmetric else 0), shards.parameters)
-    )  # type: ignore[arg-type]
+    spec: Any = shards.parameters
+    found = None if params else QParams(spec, None if scheme.symmetric else spec)
     return PerShard(function, inputs, (shards.values if how.fake else shards.codes, found))
 
 
@@ -180,7 +179,7 @@ def ends(
         mesh = meshes.mesh_of(args)
         if not meshes.is_automatic(mesh):
             return whole(*args)
-        like = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype), args)
+        like = meshes.shapes_of(args)
         tensor = like[0]
 
         def plan(sizes: Sizes, inputs: Any, _: Any) -> PerShard:

@@ -120,7 +120,7 @@ def partitioned(
 ) -> jax.Array:
     """`whole(x, weight)` on an automatic mesh, where `multiply` takes the shards."""
     mesh = meshes.mesh_of(x, weight)
-    like = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype), (x, weight))
+    like: tuple[Any, Any] = meshes.shapes_of((x, weight))
 
     def plan(sizes: Sizes, inputs: Any, output: Any) -> PerShard:
         of_x, of_weight = map(meshes.split_of, like, inputs)

@@ -97,8 +97,8 @@ class Shards:
         """What a device is handed under `specs`, as a tensor of its own."""
         if not isinstance(operand, Parts):
             return operand
-        parameters = self.select((operand.scale, operand.offset, operand.tensor_scale))
-        return Parts(operand.packed, *parameters, self.local_layout)
+        scale, offset, top = self.select((operand.scale, operand.offset, operand.tensor_scale))
+        return Parts(operand.packed, scale, offset, top, self.local_layout)
 
     def abstract(self, operand: Any) -> Any:
         """Like the result of `local`, as far as the choice of a kernel goes."""

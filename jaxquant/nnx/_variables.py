@@ -47,7 +47,7 @@ class Quantized(nnx.Variable[QTensor]):
     def set_value(self, value: Any, **options: Any) -> None:
         super().set_value(self._for_each_leaf(value), **options)
 
-    def replace(self, *args: Any, **options: Any) -> Any:  # type: ignore[override]
+    def replace(self, *args: Any, **options: Any) -> Any:
         return super().replace(*map(self._for_each_leaf, args), **options)
 
     def _for_each_leaf(self, value: Any) -> Any:

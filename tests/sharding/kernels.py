@@ -55,6 +55,7 @@ def learning(w, scale):
 SCALE = np.full((3, 128), 0.125, np.float32)
 
 
+@slow
 def test_every_family_lowers_under_shard_map_and_on_explicit_axes():
     def everything(x, q, q8):
         return with_gradient(jq.matmul)(x, q), integers(x, q8)

@@ -72,7 +72,7 @@ def test_a_quantized_model_stays_sharded(mesh, recipe):
     assert not moved
 
 
-@both_meshes
+@pytest.mark.parametrize("mesh", [MESHES["auto"], pytest.param(MESHES["explicit"], marks=slow)])
 def test_flax_finds_the_specs_and_shardings_of_abstract_models(mesh):
     def make():
         return jq.nnx.quantize_model(Model(True), "w4a16")

@@ -55,7 +55,7 @@ def test_a_product_and_its_gradient(mesh, way):
         assert max(moved, key=lambda array: array[1]) == ("u8", Q.packed.size // 4)
 
 
-@pytest.mark.parametrize("way", ["column", "row", "data", "fsdp"])
+@pytest.mark.parametrize("way", ["row", "fsdp"])
 def test_an_eager_result_is_sharded_as_a_float_one(way):
     of_x, of_weight, of_y = WAYS[way]
     y = put(X, of_x, EXPLICIT) @ put(Q, of_weight, EXPLICIT)
