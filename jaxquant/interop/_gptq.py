@@ -16,6 +16,8 @@ from jaxquant.interop._shards import FLOATS, Shards, Weight
 
 _GROUP = "group_size q_group_size"
 _BITS = "bits w_bit wbits"
+# A word holds the even columns of its eight, and then the odd ones.
+_AWQ_SHIFTS = np.array([0, 16, 4, 20, 8, 24, 12, 28], np.int32)
 
 
 def gptq_weights(config: Settings, shards: Shards) -> Iterator[Weight]:
@@ -55,7 +57,7 @@ def _gptq(config: Settings, shards: Shards, prefix: str, less_one: bool, borrows
         shards.describe(order)  # Raises: without it, columns would get the wrong scales.
     shards.expect(name, ("int32",), (-(-inputs * bits // 32), outputs))
 
-    def unpack_zeros(packed: np.ndarray) -> np.ndarray:
+    def zero_points(packed: np.ndarray) -> np.ndarray:
         if not less_one:
             return fields(packed, bits, outputs)
         # The first format stores each zero point less one. GPTQModel subtracts from whole words,
@@ -64,6 +66,16 @@ def _gptq(config: Settings, shards: Shards, prefix: str, less_one: bool, borrows
             ones = np.uint32((2**32 - 1) // (2**bits - 1))
             return fields(packed.view(np.uint32) + ones, bits, outputs)
         return fields(packed, bits, outputs) + 1 & 2**bits - 1
+
+    def unpack_zeros(packed: np.ndarray) -> np.ndarray:
+        zeros, middle = zero_points(packed), 2 ** (bits - 1)
+        # The one case in which a mislabelled file shows. Every weight would be a step off.
+        if config.get("sym", bool, False) and (zeros == middle + (1 if less_one else -1)).all():
+            raise ValueError(
+                f"{config.where} says that it is symmetric, and its zero points are {zeros[0, 0]}, "
+                f'not {middle}. Set checkpoint_format to "{"gptq_v2" if less_one else "gptq"}".'
+            )
+        return zeros
 
     def unpack_rows(packed: np.ndarray, rows: slice) -> np.ndarray:
         return fields(packed[:, rows].T, bits, inputs)
@@ -76,15 +88,16 @@ def _awq(config: Settings, shards: Shards, prefix: str) -> Weight:
     inputs, words = shards.matrix(name := f"{prefix}qweight")
     shards.expect(name, ("int32",))
 
-    def unpack(packed: np.ndarray) -> np.ndarray:
-        """A word holds the even columns of its eight, and then the odd ones."""
-        halves = fields(packed, bits, 8 * packed.shape[1]).reshape(len(packed), -1, 2, 4)
-        return halves.swapaxes(2, 3).reshape(len(packed), -1)
+    def columns(packed: np.ndarray) -> np.ndarray:
+        """Each word's eight columns, as rows."""
+        transposed = np.ascontiguousarray(packed.T)[:, None]
+        return ((transposed >> _AWQ_SHIFTS[:, None]).astype(np.uint8) & 15).reshape(-1, len(packed))
 
     def unpack_rows(packed: np.ndarray, rows: slice) -> np.ndarray:
-        return unpack(packed[:, rows.start // 8 : rows.stop // 8]).T
+        return columns(packed[:, rows.start // 8 : rows.stop // 8])
 
-    return _weight(shards, prefix, bits, group, (8 * words, inputs), unpack_rows, unpack)
+    shape = 8 * words, inputs
+    return _weight(shards, prefix, bits, group, shape, unpack_rows, lambda z: columns(z).T)
 
 
 def _weight(

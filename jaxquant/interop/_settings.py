@@ -42,6 +42,8 @@ class Settings:
                 continue
             if kind is bool and value in (0, 1):
                 return bool(value)
+            if kind is int and isinstance(value, float) and value.is_integer():
+                return int(value)
             if type(value) is not kind and (kind, type(value)) != (float, int):
                 raise self.error(key, _KINDS.get(kind, "an object" if kind is dict else "a number"))
             return value

@@ -66,6 +66,20 @@ def test_a_group_that_disagrees_with_its_arrays(tmp_path, layer, settings, messa
         load(edited(tmp_path, CT, edit))
 
 
+@pytest.mark.parametrize(
+    ("stored", "right", "wrong"), [(7, "gptq", "gptq_v2"), (8, "gptq_v2", "gptq")]
+)
+def test_a_symmetric_gptq_file_with_the_wrong_convention(tmp_path, stored, right, wrong):
+    def folder(label):
+        zeros = {"int4.qzeros": np.full((2, 4), stored * 0x11111111, np.uint32).view(np.int32)}
+        settings = {"sym": True, "checkpoint_format": label}
+        return edited(tmp_path, "gptq", lambda c: c.update(settings), lambda t: t.update(zeros))
+
+    assert (np.asarray(load(folder(right))["int4.weight"].offset) == 8).all()
+    with pytest.raises(ValueError, match=f"'int4.qweight'.*Set checkpoint_format to \"{right}\""):
+        load(folder(wrong))
+
+
 def state(**changes):
     def change(array):
         return np.frombuffer(json.dumps(json.loads(array.tobytes()) | changes).encode(), np.uint8)

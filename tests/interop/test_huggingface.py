@@ -149,6 +149,7 @@ def test_a_config_and_a_path_as_people_write_them(tmp_path, monkeypatch, tool, e
     def untidy(settings):
         keys = settings.keys() & {"quant_method", "version", "format", "strategy", "type"}
         extra = {"nöte": [1]} if keys else {}
+        extra |= {key: float(settings[key]) for key in settings.keys() & {"bits", "num_bits"}}
         return settings | {key: settings[key].upper() for key in keys} | extra
 
     path = edited(tmp_path / "mes modèles [4-bit]", tool) / "config.json"
