@@ -155,3 +155,11 @@ def test_parameters_that_methods_multiply_by(stage, recipe, path):
     np.testing.assert_array_equal(loaded(X), model(X))
     with pytest.raises(ValueError, match=r"0/w: .*int8.*int4"):
         jq.load(path, [stage(Direct(), RECIPE, data=[X])])
+
+
+def test_a_mask_goes_into_an_abstract_layer(path):
+    def make():
+        return nnx.Conv(64, 4, 3, mask=jnp.ones((3, 64, 4)), kernel_init=drawn, rngs=nnx.Rngs(0))
+
+    jq.save(path, make())
+    assert_identical(jq.load(path, abstract(make)).mask, make().mask)

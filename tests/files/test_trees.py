@@ -112,6 +112,7 @@ def test_every_dtype_keeps_its_bits_in_a_file_that_numpy_reads(path):
     tree |= {"wide": np.array([2**40]), "strided": X.T[::2]}
     jq.save(path, tree)
     assert_identical(jq.load(path), tree)
+    assert_identical(jq.load(path, jax.eval_shape(lambda tree: tree, tree)), tree)
     assert all(type(leaf) is np.ndarray for leaf in jq.load(path, tree).values())
     assert len(load_file(path)) == len(tree)
     jq.save(path, X.astype(">f4"))
