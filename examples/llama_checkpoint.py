@@ -123,9 +123,14 @@ def _read_tensors(source: Source, config: Config, dtype: DTypeLike) -> dict[str,
     return {name: tensor for name, tensor in tensors.items() if not name.endswith(_UNUSED)}
 
 
+def _alike(a: Any, b: Any) -> bool:
+    """Whether both are arrays, or both QTensors of one scheme."""
+    return len({jax.tree.structure(a), jax.tree.structure(b)}) == 1
+
+
 def _stack(source: Source, names: Sequence[str], layers: Sequence[Any]) -> Any:
     for name, layer in zip(names, layers, strict=True):
-        if jax.tree.structure(layer) != jax.tree.structure(layers[0]):
+        if not _alike(layer, layers[0]):
             raise CheckpointError(
                 f"In {source}, {name} is quantized differently from {names[0]}, so the layers "
                 "cannot be stacked. Do without scan, or choose a file of one type, such as Q8_0."
@@ -138,8 +143,10 @@ def _tie(source: Source, tensors: dict[str, Any]) -> None:
     if _HEAD not in tensors:
         return
     head = tensors.pop(_HEAD)
-    (a, first), (b, second) = map(jax.tree.flatten, (head, tensors.setdefault(_EMBEDDING, head)))
-    if first != second or not all(map(np.array_equal, a, b)):
+    embedding = tensors.setdefault(_EMBEDDING, head)
+    if not (
+        _alike(head, embedding) and jax.tree.all(jax.tree.map(np.array_equal, head, embedding))
+    ):
         raise CheckpointError(
             f"In {source}, {_HEAD} differs from {_EMBEDDING}, but config.json ties them. "
             "Set tie_word_embeddings to false."

@@ -35,11 +35,11 @@ def weights(config: Settings, shards: Shards) -> Iterator[Weight]:
     for group in groups:
         (group if group.values.get("format") else config).choice("format", _FORMATS, None)
     for prefix in dict.fromkeys(shards.ending("weight_packed") + shards.ending("weight_scale")):
-        group = _group_of(prefix.removesuffix("."), groups)
-        if group is None:
+        own = _group_of(prefix.removesuffix("."), groups)
+        if own is None:
             name = f"{prefix}weight_{'scale' if f'{prefix}weight_scale' in shards else 'packed'}"
             raise shards.error(name, f"belongs to no group of {listed.where}")
-        yield _weight(group.part("weights"), shards, f"{prefix}weight")
+        yield _weight(own.part("weights"), shards, f"{prefix}weight")
 
 
 def _refuse_rotations(transforms: Settings) -> None:

@@ -60,7 +60,7 @@ def load_huggingface(
         def nbytes(name: str) -> int:
             return (like := shards.describe(name)).size * like.dtype.itemsize
 
-        tensors = {}
+        tensors: dict[str, Tensor] = {}
         # The largest first, so that the file's copy of it does not come on top of all the others.
         for name in progress(sorted(names, key=nbytes, reverse=True)):
             if name in weights:

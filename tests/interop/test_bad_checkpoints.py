@@ -196,7 +196,7 @@ def test_fuzzed_configs_give_the_same_shapes_or_name_a_file(tmp_path, tool):
     shapes = {name: tensor.shape for name, tensor in load(tmp_path).items()}
     values = [None, True, -1, 0, 2**70, 0.5, float("nan"), "", "re:(", [], [[]], {}, {"a": 1}]
     refused = 0
-    for _ in range(50):
+    for _ in range(100):
         config = copy.deepcopy(original)
         node, key = generator.choice(list(slots(config)))
         node[key] = generator.choice(values)
@@ -208,4 +208,4 @@ def test_fuzzed_configs_give_the_same_shapes_or_name_a_file(tmp_path, tool):
             refused += 1
         else:
             assert {name: tensor.shape for name, tensor in tensors.items()} == shapes
-    assert 10 < refused < 50
+    assert 20 < refused < 100
