@@ -97,8 +97,9 @@ class PreparedWeight(_Weight):
     def of(cls, array: Any, plan: Plan, inputs: Range | None) -> "PreparedWeight":
         rank = len(plan.shape)
         axes: Any = tuple(tuple(a - rank for a in role) for role in vars(plan.axes).values())
-        ends = (None,) * 3 if inputs is None else (*inputs[:2], jnp.ones_like(inputs.low))
-        return cls(array, *plan.initial(plan.stack_of(array)), *ends, plan.recipe, axes)
+        ends: Any = (None,) * 3 if inputs is None else (*inputs[:2], jnp.ones_like(inputs.low))
+        (scale, offset), (low, high, unit) = plan.initial(plan.stack_of(array)), ends
+        return cls(array, scale, offset, low, high, unit, plan.recipe, axes)
 
     @property
     def shape(self) -> Shape:  # type: ignore[override]
@@ -129,7 +130,8 @@ class PreparedWeight(_Weight):
         if self.low is None:
             return None
         ends: Any = self.low, self.high
-        return Range(*(e if self.unit is None else _exact.divide(e, self.unit) for e in ends), None)
+        low, high = (end if self.unit is None else _exact.divide(end, self.unit) for end in ends)
+        return Range(low, high, None)
 
 
 type Weight = QTensor | ServedWeight | PreparedWeight

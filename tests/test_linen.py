@@ -32,6 +32,12 @@ class Net(nn.Module):
         return dense(dense(x.reshape(-1, 32)))
 
 
+def test_a_method_that_needs_data_is_refused():
+    layer = jq.linen.Dense(8, recipe=jq.Recipe("int4", method="gptq"))
+    with pytest.raises(ValueError, match=r"kernel: .*gptq"):
+        jax.eval_shape(layer.init, jax.random.key(0), jnp.ones((1, 8)))
+
+
 def test_a_float_checkpoint_loads_trains_and_converts():
     model = Net(jq.Recipe("int4", symmetric=False, learn_scale=True, scale_dtype="bfloat16"))
     checkpoint, variables = (jax.jit(net.init)(KEY, X) for net in (Net(), model))

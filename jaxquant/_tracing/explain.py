@@ -138,7 +138,7 @@ def _skipped(
     def replay(arrays: Sequence[Any]) -> None:
         pairs = zip(inputs, arrays, strict=True)
         surveyor.run(
-            jaxpr, [survey.located(*n, a) if n and n[0] in shapes else a for n, a in pairs]
+            jaxpr, [survey.located(n[0], a) if n and n[0] in shapes else a for n, a in pairs]
         )
 
     if shapes:

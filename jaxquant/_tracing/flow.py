@@ -263,7 +263,7 @@ def _shards(
 
     # What is not split is closed over, so that a NumPy array stays one.
     beside, tree = jax.tree.flatten(value.beside)
-    own_specs = [own if any(own) else None for own in tree.flatten_up_to(specs[2])]
+    own_specs = [own if any(own) else None for own in jax.tree.leaves(specs[2])]
     parts = [None if own is None else leaf for leaf, own in zip(beside, own_specs, strict=True)]
     split = tuple(
         (name, tuple(i for i, leaf in enumerate(beside) if leaf.shape[axis] != 1))

@@ -46,6 +46,10 @@ def fuse(fn: Callable[..., Any], *, strict: bool = False) -> Callable[..., Any]:
     if not callable(fn):
         raise TypeError(f"fuse takes a function, got {type(fn).__name__}. Use jq.fuse(fn)(params).")
 
+    # A Linen module with a list cannot be hashed, and as an argument would be traced on each call.
+    held = jax.tree.leaves(calls.as_call(fn, (), {}), _is_state)
+    callee = fn if any(map(_is_state, held)) else lambda *args, **kwargs: fn(*args, **kwargs)
+
     @calls.jit
     def fused(call: calls.Call, method: Any) -> Any:
         paths, leaves, tree = _flatten(call)
@@ -61,7 +65,7 @@ def fuse(fn: Callable[..., Any], *, strict: bool = False) -> Callable[..., Any]:
         return run(in_float, weights, strict=strict)
 
     def wrapper(*args: Any, **kwargs: Any) -> Any:
-        call, method = calls.as_call(fn, args, kwargs)
+        call, method = calls.as_call(callee, args, kwargs)
         if not any(map(_trees.is_weight, _flatten(call)[1])):
             return fn(*args, **kwargs)
         result, updates = fused(call, method)
@@ -69,6 +73,10 @@ def fuse(fn: Callable[..., Any], *, strict: bool = False) -> Callable[..., Any]:
         return result
 
     return functools.update_wrapper(wrapper, fn, updated=())
+
+
+def _is_state(node: Any) -> bool:
+    return _trees.is_weight(node) or _trees.is_variable(node)
 
 
 def _flatten(call: calls.Call) -> tuple[list[Any], list[Any], Any]:
@@ -88,11 +96,10 @@ def run(
     weights: Mapping[str, Weight],
     *,
     strict: bool = False,
-    returns_weights: bool = True,
 ) -> Any:
     """`fn(floats)`, with each of `weights` in place of the float array of that name.
 
-    One that `fn` returns unchanged comes back as it was given, or without `returns_weights` float.
+    One that `fn` returns unchanged comes back as it was given.
     """
     names = list(weights)
     types = [_stand_in(name, weights[name]) for name in names]
@@ -100,7 +107,7 @@ def run(
     _refuse_inner_gradient(jaxpr, weights)
     views = [_view(name, weights[name]) for name in names]
     fuser = _Fuser(weights, strict)
-    whole = {id(view): weights[view.name] for view in views if returns_weights}
+    whole = {id(view): weights[view.name] for view in views}
     return result_of(
         [
             whole[id(value)]

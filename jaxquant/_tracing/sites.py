@@ -115,8 +115,9 @@ class Convolution(Site):
         """Patches. Those of each group of channels count as tokens of their own."""
         x = self._float_input().transpose(self.equation.params["dimension_numbers"].lhs_spec)
         sizes = [self.view.shape[axis] for axis in self.axes.contracted]
+        geometry = dict(zip(self._GEOMETRY, self.geometry, strict=True))
         patches = lax.conv_general_dilated_patches(
-            x, sizes[1:], *self.geometry, precision=lax.Precision.HIGHEST
+            x, sizes[1:], precision=lax.Precision.HIGHEST, **geometry
         )
         return jnp.moveaxis(patches, 1, -1).reshape(1, -1, math.prod(sizes))
 

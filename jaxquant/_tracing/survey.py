@@ -26,7 +26,9 @@ type Function = Callable[[Arrays, Any], Any]
 _LARGE = 2**16
 UNREACHED = "nothing reads it"
 # A stack of these has two axes, and picking some of it looks like a lookup in a table.
-_VECTORS = re.compile(r"bias|scale|offset|norm|freq|(\b|_)(b\d*|cos|sin|gamma|beta)(\b|_)", re.IGNORECASE)
+_VECTORS = re.compile(
+    r"bias|scale|offset|norm|freq|(\b|_)(b\d*|cos|sin|gamma|beta)(\b|_)", re.IGNORECASE
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -91,7 +93,8 @@ def survey(fn: Function, arrays: Arrays, names: Sequence[str], batch: Any) -> di
     surveyor = Surveyor({name: arrays[name].shape for name in names})
 
     def trace(packed: calls.Packed) -> None:
-        run(surveyor, without_result(fn), *packed.tree(), names)
+        arrays, batch = packed.tree()
+        run(surveyor, without_result(fn), arrays, batch, names)
 
     jax.eval_shape(trace, calls.Packed.of((dict(arrays), batch)))
     return {name: surveyor.verdict(name) for name in names}

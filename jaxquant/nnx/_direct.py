@@ -36,9 +36,8 @@ def attach(model: nnx.Module, weights: Mapping[str, Weight]) -> None:
             getattr(owner, ATTRIBUTE).put(keys[modules[-1] :], leaf, state)
             words = {key for key in keys[modules[-1] :] if isinstance(key, str)}
             for at in reversed(modules):
-                methods = _reading.methods_naming(
-                    type(nodes[at]), frozenset(words), nodes[at] is owner
-                )
+                kind: Any = type(nodes[at])
+                methods = _reading.methods_naming(kind, frozenset(words), nodes[at] is owner)
                 readers.setdefault(id(nodes[at]), (nodes[at], set()))[1].update(methods)
                 words |= methods - {"__call__"}  # A method may hand the weight to its caller.
         if isinstance(leaf, PreparedWeight):
@@ -48,8 +47,8 @@ def attach(model: nnx.Module, weights: Mapping[str, Weight]) -> None:
             codes = leaf.codes if isinstance(leaf, ServedWeight) else leaf
             replacements[id(variable)] = _variables.in_place_of(variable, codes, name, direct=True)
     _copying.replace(model, replacements)
-    for module, methods in readers.values():
-        _fused_methods.fuse_methods(module, methods)
+    for module, names in readers.values():
+        _fused_methods.fuse_methods(module, names)
 
 
 def _has_methods(node: Any) -> bool:

@@ -8,6 +8,7 @@ import contextlib
 import dataclasses
 import functools
 import inspect
+import operator
 import types
 import warnings
 from collections.abc import Callable, Iterable, Mapping
@@ -16,7 +17,8 @@ from typing import Any
 import jax
 from flax import nnx
 
-from jaxquant._tracing import calls, fusing
+from jaxquant import _trees
+from jaxquant._tracing import calls, fusing, params
 from jaxquant.nnx import _copying, _direct_weights, _reading, _variables
 
 _NEEDS_VALUES = (
@@ -70,9 +72,10 @@ def _wrapped(member: Any, name: str) -> Any:
                 pass
             if own := [path for path in weights if _reading.names_any(member, path.split("/"))]:
                 warnings.warn(
-                    f"{type(self).__name__}.{name} cannot be traced, so where it reads {own[0]} "
-                    "itself it gets a float array: dequantized, or not rounded if it is prepared. "
-                    "Move that product into a method that jax.jit could trace.",
+                    f"{type(self).__name__}.{name} cannot be traced, or changes a weight or an "
+                    f"argument. So where it reads {own[0]} itself it gets a float array: "
+                    "dequantized, or not rounded if it is prepared. Move any product with that "
+                    "into a method that jax.jit could trace.",
                     stacklevel=2,
                 )
         with _variables.direct_reads(as_floats=True) if weights else contextlib.nullcontext():
@@ -82,7 +85,7 @@ def _wrapped(member: Any, name: str) -> Any:
 
 
 class _ChangesArguments(Exception):
-    """The method writes into a list or a dict that it was given, of which a trace has a copy."""
+    """The method writes a weight, or into a list or a dict that it was given."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -90,6 +93,13 @@ class _Graph:
     definition: Any
     # For the trace alone. It is emptied afterwards, so that jit's cache does not keep the model.
     nodes: _copying.Nodes = dataclasses.field(compare=False)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Node:
+    """In a new attribute, a module or variable that was there before."""
+
+    path: tuple[Any, ...]
 
 
 def _call(member: Any, weights: Mapping[str, Any], call: calls.Call) -> Any:
@@ -107,6 +117,7 @@ def _call(member: Any, weights: Mapping[str, Any], call: calls.Call) -> Any:
         graph.nodes.clear()
     calls.update(_variables_in(nodes), values)
     for path, name, value in attributes:
+        value = jax.tree.map(lambda x: nodes[x.path] if isinstance(x, _Node) else x, value)
         setattr(nodes[path], name, *value) if value else delattr(nodes[path], name)
     return result
 
@@ -122,7 +133,8 @@ def _traced(
     def in_float(floats: Mapping[str, jax.Array]) -> Any:
         objects = nnx.merge(graph.definition, jax.tree.map(lambda leaf: leaf, state))
         _copying.rebind(objects, graph.nodes)
-        for name, variable, *_ in list(_direct_weights.entries(objects[0])):
+        direct = {name: variable for name, variable, *_ in _direct_weights.entries(objects[0])}
+        for name, variable in direct.items():
             variable.set_raw_value(floats[name])
         for *_, own in list(_direct_weights.owners(objects[0])):
             own.entries = ()  # So the methods that this one calls run as they are.
@@ -132,17 +144,33 @@ def _traced(
         module, args, kwargs = call = jax.tree.unflatten(tree.definition, leaves)
         nodes = _copying.nodes(objects)
         changes = _watch(nodes)
+        variables = _variables_in(nodes)
         result, values = calls.with_updates(
-            _variables_in(nodes), lambda: member.__get__(module)(*args, **kwargs)
+            variables, lambda: member.__get__(module)(*args, **kwargs)
         )
-        after, structure = jax.tree.flatten(call, _copying.is_node)
-        if structure != tree.definition or any(
-            a is not b for a, b in zip(after, leaves, strict=True)
-        ):
+        if not _is_same(call, leaves, tree.definition):
             raise _ChangesArguments
-        return result, values, changes()
+        # Flax's transforms write every variable back, so only the replay shows a real change.
+        places = {id(variable): at for at, variable in enumerate(variables)}
+        written = [values.pop(places[id(variable)], None) for variable in direct.values()]
+        return result, values, changes(), written
 
-    return fusing.run(in_float, weights, returns_weights=False)
+    def as_float(leaf: Any) -> Any:
+        is_ours = any(leaf is weight for weight in weights.values())
+        return params.dequantize_params(leaf) if is_ours else leaf
+
+    *results, written = fusing.run(in_float, weights)
+    if any(
+        new is not None and new is not old
+        for new, old in zip(written, weights.values(), strict=True)
+    ):
+        raise _ChangesArguments
+    return jax.tree.map(as_float, results, is_leaf=_trees.is_weight)
+
+
+def _is_same(tree: Any, leaves: list[Any], structure: Any) -> bool:
+    own, own_structure = jax.tree.flatten(tree, _copying.is_node)
+    return own_structure == structure and all(map(operator.is_, own, leaves))
 
 
 def _watch(nodes: _copying.Nodes) -> Callable[[], list[Any]]:
@@ -151,14 +179,26 @@ def _watch(nodes: _copying.Nodes) -> Callable[[], list[Any]]:
     def attributes(node: Any) -> dict[str, Any]:
         return {name: value for name, value in vars(node).items() if not name.startswith("_pytree")}
 
-    before = {path: attributes(n) for path, n in nodes.items() if not isinstance(n, nnx.Variable)}
+    paths = {id(node): path for path, node in nodes.items()}
+    before = {
+        path: {name: jax.tree.flatten(v, _copying.is_node) for name, v in attributes(node).items()}
+        for path, node in nodes.items()
+        if not isinstance(node, nnx.Variable)
+    }
+
+    def by_path(leaf: Any) -> Any:
+        return _Node(paths[id(leaf)]) if id(leaf) in paths else leaf
 
     def changes() -> list[Any]:
-        found = []
+        found: list[Any] = []
         for path, old in before.items():
             new = attributes(nodes[path])
             found += [(path, name, []) for name in old if name not in new]
-            found += [(path, n, [v]) for n, v in new.items() if n not in old or v is not old[n]]
+            found += [
+                (path, name, [jax.tree.map(by_path, value, is_leaf=_copying.is_node)])
+                for name, value in new.items()
+                if name not in old or not _is_same(value, *old[name])
+            ]
         return found
 
     return changes

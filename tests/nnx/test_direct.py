@@ -161,6 +161,35 @@ def test_a_masked_convolution_has_a_range_and_may_be_abstract():
     assert jq.nnx.quantize_model(nnx.eval_shape(make), "w8a16").kernel.shape == (3, 32, 2)
 
 
+class Jitted(nnx.Module):
+    def __init__(self):
+        self.named = nnx.data({"a": nnx.Param(PARAMS["w"])})
+
+    @nnx.jit
+    def __call__(self, x):
+        return jnp.dot(x, self.named["a"][...])
+
+    def halve(self):
+        self.named["a"][...] /= 2
+
+    def alias(self):
+        self.first = self.named["a"]
+
+
+@pytest.mark.parametrize("change", [jq.nnx.quantize_model, jq.nnx.prepare])
+def test_only_a_method_that_writes_a_weight_changes_it(change):
+    model = change(Jitted(), "w8a16", data=[X])
+    variable, before = model.named["a"], jax.tree.leaves(model)
+    model(X)
+    model.alias()
+    assert model.named["a"] is model.first is variable
+    chex.assert_trees_all_equal(jax.tree.leaves(variable), before)
+    if change is jq.nnx.prepare:
+        with pytest.warns(UserWarning, match="halve .*changes a weight"):
+            model.halve()
+        np.testing.assert_array_equal(variable[...], PARAMS["w"] / 2)
+
+
 class Many(nnx.Module):
     def __init__(self):
         self.first, self.second = Layer(), Layer()

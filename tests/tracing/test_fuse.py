@@ -190,6 +190,15 @@ def test_python_values_pass_and_only_new_ones_or_new_shapes_retrace():
     np.testing.assert_allclose(fused(W, X, "tanh", times=0, settings=settings)["y"], 2 * once)
 
 
+def test_a_module_that_cannot_be_hashed_is_traced_once():
+    traces = []
+    model = nn.Sequential([nn.Dense(32, use_bias=False), lambda x: traces.append(1) or x])
+    fused = jq.fuse(model.apply)
+    for _ in range(2):
+        fused({"params": {"layers_0": {"kernel": W}}}, X)
+    assert traces == [1]
+
+
 def test_the_work_of_a_trace_grows_in_proportion_to_depth():
     def fn(layers, x):
         return functools.reduce(lambda x, w: jnp.tanh(x @ w), layers, x)
