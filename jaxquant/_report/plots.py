@@ -83,7 +83,10 @@ def activations(layer: Layer, peaks: np.ndarray, ax: Any) -> Any:
     ax.vlines(np.arange(len(peaks)), 0, peaks, linewidth=0.8)
     ax.axhline(median, color="C1", linewidth=1, label="median")
     ax.set(xlabel="input channel", ylabel="largest magnitude")
-    ax.set_ylim(bottom=0)
+    if peaks[top] > 30 * median:  # Else only the outliers would show.
+        ax.set(yscale="log", ylim=(median / 10, 2 * peaks[top]))
+    else:
+        ax.set_ylim(bottom=0)
     ax.set_title(
         f"{_plain(layer.name)}: channel {top} is {peaks[top] / median:.1f} times the median",
         fontsize=10,
