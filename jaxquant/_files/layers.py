@@ -19,7 +19,7 @@ from jaxquant._qtensor import QTensor
 from jaxquant._recipe import Recipe
 from jaxquant._slots import Path, Slot, Slots
 from jaxquant._trees import is_weight
-from jaxquant.nnx import _hooks, _layers, _restoring
+from jaxquant.nnx import _copying, _hooking, _hooks, _layers
 from jaxquant.nnx._running import FakeQuantize, RunningRange
 from jaxquant.nnx._selection import Weight
 
@@ -57,7 +57,11 @@ def restore(
 ) -> Any:
     """A copy of `like` whose layers follow `records`, and into whose slots `fill` has read."""
     direct_paths = {path for path, record in records.items() if record["kind"] == "direct"}
-    with _restoring.copy_of(like) as copy:
+    leaves, structure = jax.tree.flatten(like, _slots.is_nnx)
+    # All NNX objects are copied at once, so that ties between them are kept.
+    with _copying.to_change(nnx.List(filter(_slots.is_nnx, leaves))) as objects:
+        copies = iter(objects)
+        copy = structure.unflatten(next(copies) if _slots.is_nnx(x) else x for x in leaves)
         frozen = _apply(Slots(copy), {p: r for p, r in records.items() if p not in direct_paths})
         slots = Slots(copy)
         own = direct.fold(slots) if direct_paths else []
@@ -71,7 +75,7 @@ def restore(
         fill(found)
         result = direct.rebuild(slots, own)
         for weight in frozen:
-            _restoring.freeze(weight)
+            _hooking.freeze(weight, weight.variable.get_raw_value())
     return result
 
 
@@ -143,11 +147,9 @@ def _restore_hooks(weight: Weight, records: dict[int, Any]) -> bool:
     recipe, frozen = own[0]["settings"], own[0]["kind"] == "quantized"
     if not isinstance(recipe, Recipe):
         raise ValueError("it was saved as a FakeQuantize, and like has another layer there.")
-    plan = _restoring.plan_of(weight, recipe)
+    plan = _hooking.plan_of(weight, recipe)
 
-    def inputs_of(layer: Any) -> RunningRange | None:
-        if not recipe.static:
-            return None
+    def inputs_of(layer: Any) -> RunningRange:
         state = records[id(layer)]["range"]
         initial = _ranges.empty((), plan.stack_of(weight.variable))
         return RunningRange(initial, use_running_average=state["use_running_average"])
@@ -161,7 +163,7 @@ def _restore_hooks(weight: Weight, records: dict[int, Any]) -> bool:
             )
         matching.check_recipes(plan, dataclasses.replace(plan, recipe=product.plan.recipe), frozen)
     if len(products) < len(own) or products[0].frozen != frozen:
-        _restoring.hook(weight, recipe, inputs_of, frozen)
+        _hooking.hook(weight, plan, inputs_of, frozen)
     for (layer, _), record in zip(weight.layers, own, strict=True):
         if running := _hooks.contents(_layers.hook_of(layer))[2]:
             _set_final(running, record["range"]["final"])

@@ -9,7 +9,7 @@ from jaxquant.nnx import _direct, _hooks, _layers, _observing, _selection
 
 
 def of_model(model: nnx.Module, forward: Forward | None) -> tuple[Version, dict[str, Coded]]:
-    weights, direct = _selection._weights(model), _direct.leaves(model)
+    weights, direct = _selection.weights_of(model), _direct.leaves(model)
     coded = {}
     for weight in weights:
         q = weight.variable.get_raw_value() if isinstance(weight.variable, nnx.Variable) else None
@@ -27,7 +27,7 @@ def of_model(model: nnx.Module, forward: Forward | None) -> tuple[Version, dict[
 
 def _of_layers(weight: _selection.Weight, q: QTensor) -> Coded:
     """Of the layers that share it, the first with a product gives the range."""
-    layer, _ = min(weight.layers, key=lambda use: isinstance(use[0], nnx.Embed))
+    layer, _ = weight.leader
     product, _, running = _hooks.contents(_layers.hook_of(layer))
     if running is None:
         return Coded(q, product.plan.recipe)

@@ -1,9 +1,10 @@
 """A copy of a model that shares nothing with it. `nnx.clone` shares functions and arrays."""
 
+import contextlib
 import functools
 import types
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
@@ -28,6 +29,16 @@ def clone[M: nnx.Module](model: M) -> M:
     copy = nnx.clone(model)
     rebind(copy, nodes(model))
     return copy
+
+
+@contextlib.contextmanager
+def to_change[M: nnx.Module](model: M) -> Iterator[M]:
+    """A copy to change, which afterwards shares nothing with `model`."""
+    copy = clone(model)
+    before = nodes(copy)
+    yield copy
+    rebind(copy, before)
+    separate_arrays(copy, model)
 
 
 def rebind(model: Any, old: Nodes) -> None:

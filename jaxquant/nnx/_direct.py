@@ -16,7 +16,7 @@ def attach(model: nnx.Module, weights: Mapping[str, Weight]) -> None:
     """Put `weights` at their paths, and fuse the methods that read them. It works in place."""
     if not weights:
         return
-    found = {path: weight for weight in _selection._weights(model) for path in weight.paths}
+    found = {path: weight for weight in _selection.weights_of(model) for path in weight.paths}
     readers: dict[int, tuple[Any, set[str]]] = {}
     replacements = {}
     for name, leaf in weights.items():

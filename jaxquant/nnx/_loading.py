@@ -17,7 +17,16 @@ from jaxquant._recipe import Recipe, Rules
 from jaxquant._scheme import Scheme, format_of
 from jaxquant._slots import Slot, Slots
 from jaxquant._trees import ServedWeight
-from jaxquant.nnx import _direct, _direct_weights, _fitting, _hooks, _layers, _restoring, _selection
+from jaxquant.nnx import (
+    _direct,
+    _direct_weights,
+    _fitting,
+    _hooking,
+    _hooks,
+    _layers,
+    _models,
+    _selection,
+)
 from jaxquant.nnx._running import RunningRange
 from jaxquant.nnx._selection import Weight
 from jaxquant.nnx._variables import Quantized
@@ -58,17 +67,16 @@ def load_weights[M: nnx.Module](
     >>> model(jnp.ones((1, 256))).shape
     (1, 64)
     """
-    if not isinstance(model, nnx.Module):
-        raise TypeError(f"load_weights takes an nnx.Module, got {type(model).__name__}.")
+    copy = _models.copy_of(model, "load_weights")
     if not isinstance(weights, Mapping):
         raise TypeError(
             f"weights must be a dict from path to QTensor or array, got {type(weights).__name__}."
         )
-    with _restoring.copy_of(model) as model:
+    with copy as model:
         slots = Slots(model)
         given = _match(slots, _flattened(weights))
         quantized = {id(s.variable): s for s, v in given.items() if isinstance(v, QTensor)}
-        found = [w for w in _selection._weights(model) if id(w.variable) in quantized]
+        found = [w for w in _selection.weights_of(model) if id(w.variable) in quantized]
         rules = {} if recipe is None else _recipe.match(recipe, _names(slots.slots))
         scales = dict(input_scales or {})
         own, hooked, direct = _direct.leaves(model), [], {}
@@ -98,7 +106,7 @@ def load_weights[M: nnx.Module](
         slots.rebuild()
         for weight in hooked:
             _check_mask(weight)
-            _restoring.freeze(weight)
+            _hooking.freeze(weight, weight.variable.get_raw_value())
         _direct.attach(model, {slot.name: wrap(slot.value) for slot, wrap in direct.items()})
     return model
 
@@ -216,7 +224,7 @@ def _take_codes(
     """Make the layers of `weight` take `q`, and give it as their kernels read it."""
     if weight.obstacle and not isinstance(weight.variable, Quantized):
         raise ValueError(f"{weight.obstacle}. Pass jq.dequantize of it.")
-    plan = _restoring.plan_of(weight, Recipe(q.scheme.format))
+    plan = _hooking.plan_of(weight, Recipe(q.scheme.format))
     stack = plan.stack_of(q)
     q = _fitting.laid_out(q, plan)
     recipe, layer = _fitting.nearest_recipe(q, plan), weight.layers[0][0]
@@ -226,9 +234,7 @@ def _take_codes(
         recipe = rule.recipe
     given = [scales.pop(path) for path in weight.paths if recipe.static and path in scales]
 
-    def inputs_of(layer: Any) -> RunningRange | None:
-        if not recipe.static:
-            return None
+    def inputs_of(layer: Any) -> RunningRange:
         if given:
             return RunningRange(_range(given[0], recipe, stack), use_running_average=True)
         own = _hooks.contents(_layers.hook_of(layer))[2] if _layers.is_hooked(layer) else None
@@ -236,7 +242,8 @@ def _take_codes(
             raise ValueError(_NO_SCALE)
         return own
 
-    _restoring.hook(weight, _recipe.for_serving(recipe), inputs_of, frozen=True)
+    plan = _hooking.plan_of(weight, _recipe.for_serving(recipe))
+    _hooking.hook(weight, plan, inputs_of, frozen=True)
     return q
 
 

@@ -2,7 +2,7 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from typing import Any
 
 from flax import nnx
@@ -13,16 +13,16 @@ from jaxquant._ranges import Range
 from jaxquant._recipe import Recipe, Rules, for_serving
 from jaxquant._tracing import choosing, observing, params, survey
 from jaxquant._trees import PreparedWeight
-from jaxquant._weights import Learned, Plan
+from jaxquant._weights import Plan
 from jaxquant.nnx import (
     _copying,
     _direct,
+    _hooking,
     _hooks,
     _layers,
     _observing,
     _reading,
     _selection,
-    _variables,
 )
 from jaxquant.nnx._observing import Forward
 from jaxquant.nnx._running import FakeQuantize, RunningRange
@@ -52,7 +52,7 @@ def quantize_model[M: nnx.Module](
     >>> small.layers[0].kernel.nbytes, small(jnp.ones((1, 256))).shape
     (8576, (1, 64))
     """
-    with _copy_of(model, "quantize_model") as model:
+    with copy_of(model, "quantize_model") as model:
         chosen, data = select(model, recipe, data, forward)
         for weight, rule in chosen:
             if rule.static and data is None:
@@ -80,7 +80,7 @@ def prepare[M: nnx.Module](
     >>> gradients["kernel"].shape
     (256, 64)
     """
-    with _copy_of(model, "prepare") as model:
+    with copy_of(model, "prepare") as model:
         chosen, data = select(model, recipe, data, forward)
         _reading.warn_of_direct_reads(model, [weight for weight, _ in chosen if weight.layers])
         install(model, chosen, data, forward)
@@ -96,7 +96,7 @@ def convert[M: nnx.Module](model: M) -> M:
     >>> jq.nnx.convert(training).kernel.nbytes
     8576
     """
-    with _copy_of(model, "convert") as model:
+    with copy_of(model, "convert") as model:
         weights = _selection.prepared(model)
         ranges = [
             (path, node) for path, node in nnx.iter_graph(model) if isinstance(node, FakeQuantize)
@@ -163,12 +163,9 @@ def plan_of(weight: Weight, recipe: Recipe) -> Plan:
     array = weight.variable.get_value()
     if weight.direct:
         return weight.direct.plan(recipe, array.shape)
-    # A table that is also a Linear's kernel is laid out for that product.
-    layer, role = min(weight.layers, key=lambda use: isinstance(use[0], nnx.Embed))
-    # Flax goes by the array too, which may have been replaced by one of another size.
-    plan = Plan(recipe, array.shape if array.ndim == len(role.shape) else role.shape, role.axes)
+    plan = _hooking.plan_of(weight, recipe)
     with _usage.named(weight.name):
-        _layers.check_stack(layer, weight.name, plan, plan.stack_of(array))
+        _layers.check_stack(weight.leader[0], weight.name, plan, plan.stack_of(array))
         for layer, _ in weight.layers:
             _layers.check_hooks(layer, plan, array.dtype)
     return plan
@@ -182,15 +179,13 @@ def _is_table(weight: Weight) -> bool:
 
 def _hook(weight: Weight, plan: Plan, inputs: Range | None, fixed: bool | None) -> None:
     stack = plan.stack_of(weight.variable)
-    learned = Learned(*(None if v is None else nnx.Param(v) for v in plan.initial(stack)))
-    for layer, _ in weight.layers:
-        running = None
-        if plan.recipe.static:
-            initial = _ranges.empty((), stack) if inputs is None else _per_layer(inputs, stack)
-            running = RunningRange(initial, use_running_average=fixed)
-        with _usage.named(weight.name):
-            _layers.make_ready(layer, plan, weight.variable.dtype)
-        _layers.set_hook(layer, weight.name, plan, learned, running, frozen=False)
+
+    def inputs_of(layer: Any) -> RunningRange:
+        initial = _ranges.empty((), stack) if inputs is None else _per_layer(inputs, stack)
+        return RunningRange(initial, use_running_average=fixed)
+
+    with _usage.named(weight.name):
+        _hooking.hook(weight, plan, inputs_of, frozen=False)
 
 
 def _per_layer(inputs: Range, stack: tuple[int, ...]) -> Range:
@@ -220,20 +215,17 @@ def _freeze(weight: Weight, q: QTensor | None = None) -> None:
     with _usage.named(weight.name):
         if q is None:
             q = _weights.quantize_weight(weight.variable.get_value(), plan, learned, mask)
-        variable = _variables.in_place_of(weight.variable, q, weight.name)
         plan = dataclasses.replace(plan, recipe=for_serving(plan.recipe))
-        for layer, role in weight.layers:
-            running = _hooks.contents(_layers.hook_of(layer))[2]
-            if running is not None:
-                inputs = running.current()
-                # A table that is only looked up in has no inputs. Its `attend` raises.
-                if not isinstance(layer, nnx.Embed) or _ranges.is_seen(inputs):
-                    inputs = _ranges.final(inputs)
-                running = RunningRange(inputs, use_running_average=True)
-            _layers.set_hook(layer, weight.name, plan, Learned(), running, frozen=True)
-            setattr(layer, role.attribute, variable)
-            if mask is not None:
-                layer.mask = None
+        _hooking.hook(weight, plan, _final_range, frozen=True)
+        _hooking.freeze(weight, q)
+
+
+def _final_range(layer: Any) -> RunningRange:
+    inputs = _layers.hook_of(layer).input_range.current()
+    # A table that is only looked up in has no inputs. Its `attend` raises.
+    if not isinstance(layer, nnx.Embed) or _ranges.is_seen(inputs):
+        inputs = _ranges.final(inputs)
+    return RunningRange(inputs, use_running_average=True)
 
 
 def require_module(model: Any, function: str) -> None:
@@ -241,12 +233,6 @@ def require_module(model: Any, function: str) -> None:
         raise TypeError(f"{function} takes an nnx.Module, got {type(model).__name__}.")
 
 
-@contextlib.contextmanager
-def _copy_of[M: nnx.Module](model: M, function: str) -> Iterator[M]:
-    """A copy to change, which afterwards shares nothing with `model`."""
+def copy_of[M: nnx.Module](model: M, function: str) -> contextlib.AbstractContextManager[M]:
     require_module(model, function)
-    copy = _copying.clone(model)
-    before = _copying.nodes(copy)
-    yield copy
-    _copying.rebind(copy, before)
-    _copying.separate_arrays(copy, model)
+    return _copying.to_change(model)

@@ -41,6 +41,11 @@ class Weight:
         return self.paths[0]
 
     @property
+    def leader(self) -> tuple[Any, Role]:
+        """The layer that it is laid out for: a table that is also a kernel serves that product."""
+        return min(self.layers, key=lambda use: isinstance(use[0], nnx.Embed))
+
+    @property
     def hooked(self) -> bool:
         return any(is_hooked(layer) for layer, _ in self.layers)
 
@@ -55,7 +60,7 @@ def select(
 
     `find` traces the model, and so tells which parameters its methods use directly.
     """
-    weights = _weights(model)
+    weights = weights_of(model)
     if not weights:
         raise ValueError(f"This {type(model).__name__} has no parameters to quantize.")
     matches = _recipe.match(rules, [path for weight in weights for path in weight.paths])
@@ -113,7 +118,7 @@ def _is_matrix(variable: Any) -> bool:
 
 def prepared(model: nnx.Module) -> list[Weight]:
     """The float weights that are quantized on each use."""
-    weights = [w for w in _weights(model) if w.hooked and not isinstance(w.variable, Quantized)]
+    weights = [w for w in weights_of(model) if w.hooked and not isinstance(w.variable, Quantized)]
     for weight in weights:
         hooks = [hook_of(layer) for layer, _ in weight.layers if is_hooked(layer)]
         settings = {(contents(hook)[0].plan, id(contents(hook)[1].scale)) for hook in hooks}
@@ -127,7 +132,7 @@ def prepared(model: nnx.Module) -> list[Weight]:
     return weights
 
 
-def _weights(model: nnx.Module) -> list[Weight]:
+def weights_of(model: nnx.Module) -> list[Weight]:
     nodes = dict(nnx.iter_graph(model))
     aliases = {paths[0]: paths for paths in nnx.find_duplicates(model)}
 
