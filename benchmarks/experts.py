@@ -25,7 +25,7 @@ def prepare(tokens: int, routing: str) -> Timers:
     chosen = [
         rng.permutation(EXPERTS)[:2] if routing == "random" else (2, 5) for _ in range(tokens)
     ]
-    sizes = np.bincount(np.ravel(chosen), minlength=EXPERTS)
+    sizes = np.bincount(np.concatenate(chosen), minlength=EXPERTS)
     x, w = normal((2 * tokens, K), 1), normal((EXPERTS, K, N), 0)
     q = jax.lax.map(lambda expert: jq.quantize(expert, WEIGHTS["int4"]), w)
     call, given = jax.jit(jq.ragged_dot), jnp.asarray(sizes, jnp.int32)

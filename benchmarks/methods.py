@@ -57,7 +57,8 @@ def transforms_table(shapes: Any) -> str:
 
 def quantize(blocks: int, args: argparse.Namespace) -> tuple[float, float, str]:
     """The seconds and the peak GB that it takes, and the device."""
-    config = dataclasses.replace(CONFIG, num_hidden_layers=blocks, **(TINY if args.tiny else {}))
+    changes: dict[str, Any] = TINY if args.tiny else {}
+    config = dataclasses.replace(CONFIG, num_hidden_layers=blocks, **changes)
     build = nnx.jit(lambda: Llama(config, dtype=jnp.bfloat16, scan=True, rngs=nnx.Rngs(0)))
     model = jax.block_until_ready(build())
     random = np.random.default_rng(0)

@@ -28,7 +28,7 @@ def _signature(value: Any) -> str:
     """Without annotations, which name private aliases, and without what a base class adds."""
     if inspect.isclass(value) and value.__module__ == "jaxquant.linen":
         return "(...)"
-    words = []
+    words: list[str] = []
     for p in inspect.signature(value).parameters.values():
         if p.name == "self" or p.name.startswith("_"):
             continue

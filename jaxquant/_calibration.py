@@ -101,7 +101,7 @@ def least_error(
         ), None
 
     start = *ends, jnp.full_like(size, np.inf)
-    (low, high, _), _ = lax.scan(attempt, start, np.array(moves, x.dtype))
+    (low, high, _), _ = lax.scan(attempt, start, jnp.array(moves, x.dtype))
     return low, high
 
 

@@ -21,6 +21,10 @@ class Selection:
     that it was sliced from, if any.
     """
 
+    sources: tuple[int | None, ...]
+    shape: Shape
+    block: Block
+
     def __init__(self, key: Any, shape: Shape, block: Block) -> None:
         self._shape, self._block = shape, block
         self._terms = terms = _normalize(key, shape)

@@ -228,7 +228,8 @@ def reshape(transform: InputTransform, old: Shape, new: Shape) -> InputTransform
     if not math.prod(old):
         return None
     segments = list(_rearranging.segments(old, new))
-    rest, axes = [axis for axis in axes_of(transform, len(old)) if old[axis] > 1], []
+    rest = [axis for axis in axes_of(transform, len(old)) if old[axis] > 1]
+    axes: list[int] = []
     while rest:
         before, after = next(pair for pair in segments if rest[0] < pair[0].stop)
         merged = [axis for axis in range(len(old))[before] if old[axis] > 1]

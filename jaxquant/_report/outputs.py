@@ -36,7 +36,7 @@ class Sums(NamedTuple):
 
     def joined(self, other: "Sums") -> "Sums":
         sums = (a + b for a, b in zip(self[:-1], other[:-1], strict=True))
-        return Sums(*sums, np.maximum(self.peaks, other.peaks))
+        return Sums._make([*sums, np.maximum(self.peaks, other.peaks)])
 
 
 def measure(
@@ -51,7 +51,7 @@ def measure(
 
     def zeros(stack: Shape, channels: int) -> Sums:
         count = math.prod(stack)
-        return Sums(*[jnp.zeros(count, jnp.float32)] * 4, jnp.zeros((count, channels), jnp.float32))
+        return Sums._make(jnp.zeros(s, jnp.float32) for s in [count] * 4 + [(count, channels)])
 
     engine = _Beside(coded, {name: zeros(*own) for name, own in sizes.items()})
     with choice.implementation("xla"), _usage.muted():  # The paths agree, and this one never warns.

@@ -66,7 +66,8 @@ def observe(
     }
 
     def replayed(engine: replay.Replay, packed: calls.Packed) -> None:
-        survey.run(engine, survey.without_result(fn), *packed.tree(), wanted)
+        own, batch = packed.tree()
+        survey.run(engine, survey.without_result(fn), own, batch, wanted)
 
     @functools.partial(jax.jit, donate_argnums=0, static_argnums=2)
     def step(totals: Any, packed: calls.Packed, leaders: tuple[str, ...]) -> Any:

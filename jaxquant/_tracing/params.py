@@ -134,7 +134,8 @@ def _beside(inputs: Range, plan: Plan, shape: tuple[int, ...]) -> Range:
     mappable = min(stack + min(plan.axes.contracted), len(shape) - 2)
     own = [length if axis in entries else 1 for axis, length in enumerate(shape)]
     full = (*shape[:mappable], *own[mappable:])
-    return Range(*(jnp.broadcast_to(end.reshape(own), full) for end in inputs[:2]), None)
+    low, high = (jnp.broadcast_to(end.reshape(own), full) for end in inputs[:2])
+    return Range(low, high, None)
 
 
 def _changed(fn: Any, params: Any, rules: Rules, data: Iterable[Any], frozen: bool) -> Any:

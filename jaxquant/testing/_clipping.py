@@ -38,7 +38,9 @@ def _each_block(measure: Callable[..., float], x: np.ndarray, block: Block) -> n
 def _least_error(
     x: np.ndarray, low: np.ndarray, high: np.ndarray, scheme: Scheme, rounded: Rounded
 ) -> tuple[np.ndarray, np.ndarray]:
-    shares = [(share, share) for share in np.linspace(1, 0.01, 199).tolist()]
+    shares: list[tuple[float, ...]] = [
+        (share, share) for share in np.linspace(1, 0.01, 199).tolist()
+    ]
     if not scheme.symmetric:
         shares += itertools.product(np.linspace(1, 0.05, 20).tolist(), repeat=2)
     best_low, best_high, least = low, high, np.full(low.shape, np.inf)
