@@ -16,6 +16,7 @@ from jax import lax
 from jaxquant import _ranges, _training, _usage
 from jaxquant._contraction import Contraction
 from jaxquant._ops import choice, products, ragged, transforms
+from jaxquant._ops.autodiff import varying_together
 from jaxquant._ops.convolution import conv_general_dilated
 from jaxquant._ops.einsum import chain
 from jaxquant._ops.quantization import fake_quantize, quantize_contracted
@@ -199,9 +200,11 @@ def _with_gradient(
 
     def backward(weight: QTensor, dy: jax.Array) -> tuple[jax.Array, jax.Array, None]:
         # The product is linear, so any point will do, and its value is never computed under jit.
-        _, pull = jax.vjp(lambda a: multiply(a, weight, implementation="xla"), jnp.zeros_like(like))
+        sharding = like.sharding if like.sharding.mesh.explicit_axes else None
+        zeros, _ = varying_together(jnp.zeros(like.shape, like.dtype, out_sharding=sharding), dy)
+        _, pull = jax.vjp(lambda a: multiply(a, weight, implementation="xla"), zeros)
         return dy, pull(dy)[0], None
 
     identity: Any = jax.custom_vjp(lambda y, x, weight: y)
     identity.defvjp(lambda y, x, weight: (y, weight), backward)
-    return identity(y, x, weight)
+    return identity(*varying_together(y, x, weight))

@@ -177,3 +177,16 @@ def test_a_weight_that_is_not_finite_is_named():
             ValueError, match=r"down/kernel: the weight holds inf at index \(200, 1"
         ):
             jq.nnx.quantize_model(model, "w4a16")
+
+
+@slow
+def test_the_gradient_through_8_bit_activations_under_shard_map():
+    layer, x = nnx.Linear(32, 32, rngs=nnx.Rngs(0)), normal(8, 32)
+    layer = jq.nnx.quantize_model(layer, "w8a8")
+    mapped = jax.shard_map(
+        call, mesh=MESHES["auto"], in_specs=(P(), P("data")), out_specs=P("data")
+    )
+    gradients = [
+        jax.jit(jax.grad(lambda x, f=f: (f(layer, x) ** 2).sum()))(x) for f in (mapped, call)
+    ]
+    assert_close(*gradients)
