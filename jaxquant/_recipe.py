@@ -1,7 +1,6 @@
 """Recipes: what to quantize a model's weights to, without naming their axes."""
 
 import dataclasses
-import difflib
 import math
 import warnings
 from collections.abc import Mapping, Sequence
@@ -10,7 +9,7 @@ from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 
-from jaxquant import _blocks, _formats
+from jaxquant import _blocks, _formats, _names
 from jaxquant._blocks import Shape
 from jaxquant._scheme import Scheme, as_flag
 
@@ -241,10 +240,10 @@ def match(rules: Rules, paths: Sequence[str]) -> dict[str, Rule]:
         recipe = None if rule is None else as_recipe(rule)
         matched = [path for path in paths if matches(glob, path)]
         if not matched:
-            nearest = difflib.get_close_matches(glob.replace("*", ""), paths, n=3, cutoff=0)
+            nearest = _names.nearest(glob.replace("*", ""), paths)
             raise ValueError(
                 f"The glob {glob!r} matches no parameter. It must match a whole path; the nearest "
-                f"are {', '.join(nearest)}."
+                f"are {nearest}."
             )
         if glob != "*" and all(path in found for path in matched):
             warnings.warn(

@@ -1,37 +1,23 @@
 """The places in a pytree or an NNX model that hold a value, each with every path to it."""
 
 import dataclasses
-import difflib
 import functools
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import numpy as np
 
+from jaxquant import _names, _trees
 from jaxquant._trees import is_weight
 
 type Path = tuple[Any, ...]
 
 
-def name_of(path: Path) -> str:
-    """The path as rules write it."""
-    return "/".join(map(str, path))
-
-
-def some(names: Iterable[str]) -> str:
-    """The first few names, for a message."""
-    names = list(names)
-    return ", ".join(names[:5]) + (f" and {len(names) - 5} more" if len(names) > 5 else "")
-
-
-def nearest(name: str, names: Iterable[str]) -> str:
-    return ", ".join(difflib.get_close_matches(name, list(names), n=3, cutoff=0))
-
-
 def is_array(value: Any) -> bool:
-    return isinstance(value, jax.Array | np.ndarray | np.generic | jax.ShapeDtypeStruct)
+    """Whatever has a shape and a dtype to store, so NumPy's scalars and texts too."""
+    return _trees.is_array(value) or isinstance(value, np.ndarray | np.generic)
 
 
 def is_abstract(value: Any) -> bool:
@@ -63,7 +49,7 @@ class Slot:
 
     @property
     def name(self) -> str:
-        return name_of(self.paths[0]) or "the root"
+        return _names.joined(self.paths[0]) or "the root"
 
 
 class Slots:

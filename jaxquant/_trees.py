@@ -141,6 +141,12 @@ def is_weight(node: Any) -> bool:
     return isinstance(node, QTensor | _Weight)
 
 
+def is_array(leaf: Any) -> bool:
+    if isinstance(leaf, np.ndarray):  # A NumPy scalar is as often a size as a Python one is.
+        return leaf.dtype.kind not in "OSUMm"
+    return isinstance(leaf, jax.Array | jax.ShapeDtypeStruct | jax.Ref)
+
+
 def is_variable(node: Any, kind: str = "Variable") -> bool:
     nnx = sys.modules.get("flax.nnx")  # Flax is optional, and loaded if a tree holds its variables.
     return nnx is not None and isinstance(node, getattr(nnx, kind))
@@ -230,8 +236,8 @@ def _is_stat(node: Any) -> bool:
 def _is_trainable(leaf: Any) -> bool:
     if isinstance(leaf, QTensor):
         return leaf._layout.held
-    is_array = hasattr(leaf, "dtype") and not isinstance(leaf, type | ServedWeight)
-    return is_array and jnp.issubdtype(leaf.dtype, jnp.inexact)
+    has_dtype = hasattr(leaf, "dtype") and not isinstance(leaf, type | ServedWeight)
+    return has_dtype and jnp.issubdtype(leaf.dtype, jnp.inexact)
 
 
 def combine(trainable: Any, frozen: Any) -> Any:

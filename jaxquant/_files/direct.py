@@ -5,7 +5,7 @@ Importing this loads Flax.
 
 from typing import Any
 
-from jaxquant import _placing, _slots
+from jaxquant import _names, _placing
 from jaxquant._slots import Path, Slot, Slots
 from jaxquant.nnx import _direct, _direct_weights
 
@@ -46,6 +46,6 @@ def rebuild(slots: Slots, own: list[Slot]) -> Any:
         inside: dict[str, Any] = {}
         for paths, weight in weights:
             if path := next((path for path in paths if path[: len(at)] == at), None):
-                inside[_slots.name_of(path[len(at) :])] = weight
+                inside[_names.joined(path[len(at) :])] = weight
         _direct.attach(root, inside)
     return tree

@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from jaxquant import _ranges, _slots, _usage
+from jaxquant import _names, _ranges, _slots, _usage
 from jaxquant._files import direct, fields, matching
 from jaxquant._files.fields import Record
 from jaxquant._files.matching import Entry
@@ -88,10 +88,10 @@ def _apply(slots: Slots, by_path: dict[Path, Record]) -> list[Weight]:
         role = _layers.role_of(module)
         if role and isinstance(variable := getattr(module, role.attribute), nnx.Variable):
             weight = weights.setdefault(id(variable), Weight(variable, []))
-            weight.paths += [_slots.name_of((*path, role.attribute)) for path in paths]
+            weight.paths += [_names.joined((*path, role.attribute)) for path in paths]
             weight.layers.append((module, role))
         elif found:
-            with _usage.named(_slots.name_of(paths[0]) or "the model"):
+            with _usage.named(_names.joined(paths[0]) or "the model"):
                 _restore_fake_quantize(module, found)
     frozen = []
     for weight in weights.values():

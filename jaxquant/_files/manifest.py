@@ -10,7 +10,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxquant import _placing, _slots, _usage
+from jaxquant import _names, _placing, _slots, _usage
 from jaxquant._files import fields, matching, values
 from jaxquant._files.arrays import Reader, Stored, Writer
 from jaxquant._files.fields import NULL
@@ -42,7 +42,7 @@ def write(tree: Any, portable: bool) -> tuple[str, dict[str, Any]]:
             shared = is_weight(slot.value) or _slots.is_array(slot.value)
             key = id(slot.value if shared else slot)
             if key not in records:
-                name = _slots.name_of(slot.paths[0]) or "value"
+                name = _names.joined(slot.paths[0]) or "value"
                 records[key] = {"paths": [], **values.write(slot.value, name, writer)}
             records[key]["paths"] += fields.write_key(tuple(slot.paths))
     if not records and values.is_code(tree):
@@ -94,12 +94,12 @@ def _read(manifest: Any, reader: Reader) -> Manifest:
         with _usage.named(Entry(paths, None).name):
             entries.append(Entry(paths, values.read(record, reader)))
     if reader.unused:
-        raise ValueError(f"nothing describes the tensors {_slots.some(sorted(reader.unused))}.")
+        raise ValueError(f"nothing describes the tensors {_names.listed(sorted(reader.unused))}.")
     _nested(entries)  # Raises if two values claim one place.
     layers: dict[Path, fields.Record] = {}
     for record in manifest["layers"]:
         paths = _paths(record)
-        with _usage.named(_slots.name_of(paths[0]) or "the model"):
+        with _usage.named(_names.joined(paths[0]) or "the model"):
             layers |= dict.fromkeys(paths, _read_layer(record))
     return Manifest(entries, layers)
 
@@ -143,7 +143,7 @@ def _nested(entries: list[Entry]) -> Any:
                 if id(node) not in made:
                     break
             if id(node) not in made or last in node:
-                raise ValueError(f"{_slots.name_of(path) or 'the root'} has two values.")
+                raise ValueError(f"{_names.joined(path) or 'the root'} has two values.")
             node[last] = entry.value
     return root.get(None, {})
 

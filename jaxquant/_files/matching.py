@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jaxquant import _blocks, _slots, _usage
+from jaxquant import _blocks, _names, _slots, _usage
 from jaxquant._blocks import Shape
 from jaxquant._files import values
 from jaxquant._files.arrays import Stored
@@ -27,7 +27,7 @@ class Entry(NamedTuple):
 
     @property
     def name(self) -> str:
-        return _slots.name_of(self.paths[0]) or "the root"
+        return _names.joined(self.paths[0]) or "the root"
 
 
 def match(entries: list[Entry], slots: list[Slot]) -> dict[Slot, Entry]:
@@ -49,9 +49,9 @@ def match(entries: list[Entry], slots: list[Slot]) -> dict[Slot, Entry]:
         found[slot] = own[0]
         # Flax's own states have one path to a shared variable.
         used.update(slot.paths if slot.variable is None else own[0].paths)
-    extra = [_slots.name_of(path) or "the root" for path in saved if path not in used]
-    problems = [f"it lacks {_slots.some(missing)}, which like has"] * bool(missing)
-    problems += [f"it has {_slots.some(extra)}, which like lacks"] * bool(extra)
+    extra = [_names.joined(path) or "the root" for path in saved if path not in used]
+    problems = [f"it lacks {_names.listed(missing)}, which like has"] * bool(missing)
+    problems += [f"it has {_names.listed(extra)}, which like lacks"] * bool(extra)
     if problems:
         raise ValueError(
             f"{'; and '.join(problems)}. Pass a like that is built as the saved one was, or load "

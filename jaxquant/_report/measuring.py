@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxquant import _slots
+from jaxquant import _slots, _trees
 from jaxquant._blocks import Shape
 from jaxquant._report import outputs, versions, weights
 from jaxquant._report.layers import Layer, Shapes, Totals, decibels
@@ -163,7 +163,7 @@ def _end_to_end(expected: Any, actual: Any, logits: bool) -> jax.Array:
     pairs = [
         (y.astype(jnp.float32), ours.astype(jnp.float32))
         for y, ours in zip(jax.tree.leaves(expected), jax.tree.leaves(actual), strict=True)
-        if calls.is_array(y) and jnp.issubdtype(y.dtype, jnp.floating)
+        if _trees.is_array(y) and jnp.issubdtype(y.dtype, jnp.floating)
     ]
     if not pairs or (logits and (len(pairs) > 1 or not pairs[0][0].ndim)):
         raise TypeError(

@@ -10,7 +10,7 @@ from jaxquant import _trees
 from jaxquant._qtensor import QTensor
 from jaxquant._ranges import Range
 from jaxquant._recipe import Recipe
-from jaxquant._tracing import calls, fusing
+from jaxquant._tracing import fusing
 from jaxquant._tracing.survey import Arrays, Function
 from jaxquant._trees import PreparedWeight, ServedWeight
 
@@ -32,7 +32,7 @@ class Version:
 
 
 def bytes_of(leaf: Any) -> int:
-    return leaf.size * leaf.dtype.itemsize if calls.is_array(leaf) else 0
+    return leaf.size * leaf.dtype.itemsize if _trees.is_array(leaf) else 0
 
 
 @dataclasses.dataclass(frozen=True)

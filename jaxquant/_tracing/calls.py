@@ -8,7 +8,6 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
-import numpy as np
 
 from jaxquant import _trees
 
@@ -45,12 +44,6 @@ def names(paths: Sequence[Any]) -> list[str]:
     ]
 
 
-def is_array(leaf: Any) -> bool:
-    if isinstance(leaf, np.ndarray):  # A NumPy scalar is as often a size as a Python one is.
-        return leaf.dtype.kind not in "OSUMm"
-    return isinstance(leaf, jax.Array | jax.ShapeDtypeStruct | jax.Ref)
-
-
 @dataclasses.dataclass(frozen=True, eq=False)
 class _Constant:
     """A leaf that is no array. One that cannot be hashed may have changed, so it equals none."""
@@ -81,8 +74,8 @@ class Packed:
     @classmethod
     def of(cls, tree: Any) -> "Packed":
         leaves, structure = jax.tree.flatten(tree)
-        constants = tuple(None if is_array(leaf) else _Constant(leaf) for leaf in leaves)
-        return cls([leaf for leaf in leaves if is_array(leaf)], (structure, constants))
+        constants = tuple(None if _trees.is_array(leaf) else _Constant(leaf) for leaf in leaves)
+        return cls([leaf for leaf in leaves if _trees.is_array(leaf)], (structure, constants))
 
     def tree(self) -> Any:
         (structure, constants), arrays = self.rest, iter(self.arrays)

@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from jaxquant import _recipe, _usage
+from jaxquant import _names, _recipe, _usage
 from jaxquant._methods import running, statistics
 from jaxquant._qtensor import QTensor
 from jaxquant._ranges import Range
-from jaxquant._tracing import observing, survey
+from jaxquant._tracing import observing
 from jaxquant._tracing.observers import Observed, Statistic
 from jaxquant._tracing.survey import Arrays, Function
 from jaxquant._weights import Plan
@@ -114,7 +114,7 @@ def _warn_of_gaps(informed: Mapping[str, Any]) -> None:
     }
     for message, applies in gaps.items():
         if names := [name for name, found in informed.items() if applies(found)]:
-            warnings.warn(message.format(survey.listed(names)), stacklevel=5)
+            warnings.warn(message.format(_names.listed(names)), stacklevel=5)
 
 
 def _as_transformed(found: Observed, q: QTensor, plan: Plan) -> Observed:

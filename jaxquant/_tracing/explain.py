@@ -92,7 +92,7 @@ def explain(fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Explanation:
         (weights[id(leaf)][0],) if i == 0 and id(leaf) in weights else ()  # The codes come first.
         for _, leaf in leaves
         for i, array in enumerate(jax.tree.leaves(leaf))
-        if calls.is_array(array)
+        if _trees.is_array(array)
     ]
     uses = _named(notes, jaxpr, inputs)
     used = {use.name for use in uses}

@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxquant import _names, _trees
 from jaxquant._blocks import Shape
 from jaxquant._contraction import Axes, Side
 from jaxquant._recipe import Recipe, matches
@@ -43,17 +44,12 @@ class Role:
 
 
 def is_matrix(leaf: Any) -> bool:
-    return calls.is_array(leaf) and leaf.ndim > 1 and jnp.issubdtype(leaf.dtype, jnp.floating)
+    return _trees.is_array(leaf) and leaf.ndim > 1 and jnp.issubdtype(leaf.dtype, jnp.floating)
 
 
 def is_vectors(name: str) -> bool:
     """Whether the name is that of a bias, a norm or a table of rotary positions."""
     return bool(_VECTORS.search(name.rpartition("/")[2]))
-
-
-def listed(names: Iterable[str]) -> str:
-    names = list(names)
-    return ", ".join(names[:5]) + ", ..." * (len(names) > 5)
 
 
 def located(name: str, array: Any) -> View:
@@ -117,8 +113,8 @@ def warn_of_floats(roles: Mapping[str, Role | str], arrays: Arrays, stacklevel: 
     ]
     if left:
         warnings.warn(
-            f"These large parameters stay in float: {listed(left)}. A rule that maps them to None "
-            "silences this.",
+            f"These large parameters stay in float: {_names.listed(left)}. A rule that maps them "
+            "to None silences this.",
             stacklevel=stacklevel,
         )
 

@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from jaxquant import _inputs
+from jaxquant import _inputs, _names
 
 type Nodes = dict[tuple[Any, ...], Any]
 
@@ -82,7 +82,7 @@ def _map_attributes(model: nnx.Module, fn: Callable[[str, Any], Any]) -> None:
         if not isinstance(node, nnx.Variable):
             # Through `__dict__`, each attribute stays data or static, as it was.
             for key, value in node.__dict__.items():
-                name = "/".join(map(str, (*path, key)))
+                name = _names.joined((*path, key))
                 node.__dict__[key] = _map_leaves(functools.partial(fn, name), value)
 
 

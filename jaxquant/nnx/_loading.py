@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
-from jaxquant import _blocks, _inputs, _placing, _recipe, _slots, _usage
+from jaxquant import _blocks, _inputs, _names, _placing, _recipe, _slots, _usage
 from jaxquant._ops.dequantization import dequantize
 from jaxquant._qtensor import QTensor
 from jaxquant._ranges import Range
@@ -77,7 +77,7 @@ def load_weights[M: nnx.Module](
         given = _match(slots, _flattened(weights))
         quantized = {id(s.variable): s for s, v in given.items() if isinstance(v, QTensor)}
         found = [w for w in _selection.weights_of(model) if id(w.variable) in quantized]
-        rules = {} if recipe is None else _recipe.match(recipe, _names(slots.slots))
+        rules = {} if recipe is None else _recipe.match(recipe, _paths_of(slots.slots))
         scales = dict(input_scales or {})
         own, hooked, direct = _direct.leaves(model), [], {}
         for weight in found:
@@ -93,7 +93,7 @@ def load_weights[M: nnx.Module](
                     direct[slot] = _for_methods(weight, given[slot], present, rule, scales)
         if scales:
             raise ValueError(
-                f"input_scales has {_slots.some(scales)}, but those are no quantized weights "
+                f"input_scales has {_names.listed(scales)}, but those are no quantized weights "
                 "whose recipe has static=True. Pass such a recipe=, or leave them out."
             )
         takers = {id(weight.variable) for weight in found}
@@ -118,16 +118,16 @@ def _flattened(weights: Mapping[Any, Any], above: tuple[Any, ...] = ()) -> dict[
         path = above + (key if isinstance(key, tuple) else (key,))
         value = value.get_value() if isinstance(value, nnx.Variable) else value
         own = (
-            _flattened(value, path) if isinstance(value, Mapping) else {_slots.name_of(path): value}
+            _flattened(value, path) if isinstance(value, Mapping) else {_names.joined(path): value}
         )
         if twice := flat.keys() & own.keys():
-            raise ValueError(f"weights has {_slots.some(sorted(twice))} twice. Remove one.")
+            raise ValueError(f"weights has {_names.listed(sorted(twice))} twice. Remove one.")
         flat.update(own)
     return flat
 
 
-def _names(slots: list[Slot]) -> list[str]:
-    return [_slots.name_of(path) for slot in slots for path in slot.paths]
+def _paths_of(slots: list[Slot]) -> list[str]:
+    return [_names.joined(path) for slot in slots for path in slot.paths]
 
 
 def _is_random(slot: Slot) -> bool:
@@ -136,7 +136,7 @@ def _is_random(slot: Slot) -> bool:
 
 def _match(slots: Slots, weights: dict[str, Any]) -> dict[Slot, Any]:
     """The value for each slot that gets one."""
-    names = _names(slots.slots)
+    names = _paths_of(slots.slots)
     # No checkpoint from elsewhere has the state of our hooks.
     ours = {
         id(variable)
@@ -147,7 +147,7 @@ def _match(slots: Slots, weights: dict[str, Any]) -> dict[Slot, Any]:
     }
     given, missing = {}, []
     for slot in slots.slots:
-        own = [name for name in _names([slot]) if name in weights]
+        own = [name for name in _paths_of([slot]) if name in weights]
         if own:
             with _usage.named(own[0]):
                 given[slot] = _checked(weights[own[0]], slot.value)
@@ -160,11 +160,11 @@ def _match(slots: Slots, weights: dict[str, Any]) -> dict[Slot, Any]:
             learned = isinstance(slot.variable, nnx.Param | Quantized | nnx.BatchStat)
             if (learned and not _slots.is_empty(slot.value)) or _slots.is_abstract(slot.value):
                 missing.append(slot.name)
-    problems = [f"weights lacks {_slots.some(missing)}."] if missing else []
+    problems = [f"weights lacks {_names.listed(missing)}."] if missing else []
     if unknown := sorted(weights.keys() - set(names)):
         problems.append(
-            f"The model has no {_slots.some(unknown)}; the nearest to the first are "
-            f"{_slots.nearest(unknown[0], names)}."
+            f"The model has no {_names.listed(unknown)}; the nearest to the first are "
+            f"{_names.nearest(unknown[0], names)}."
         )
     if problems:
         raise ValueError(" ".join(problems) + " Rename the weights to the model's own paths.")

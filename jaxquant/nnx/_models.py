@@ -7,7 +7,7 @@ from typing import Any
 
 from flax import nnx
 
-from jaxquant import _ranges, _usage, _weights
+from jaxquant import _names, _ranges, _usage, _weights
 from jaxquant._qtensor import QTensor
 from jaxquant._ranges import Range
 from jaxquant._recipe import Recipe, Rules, for_serving
@@ -112,7 +112,7 @@ def convert[M: nnx.Module](model: M) -> M:
             _freeze(weight)
         _direct.attach(model, params.convert_params(direct) if direct else {})
         for path, layer in ranges:
-            with _usage.named("/".join(map(str, path)) or "FakeQuantize"):
+            with _usage.named(_names.joined(path) or "FakeQuantize"):
                 layer.seen = _ranges.final(layer.current()).seen
     return model
 

@@ -6,6 +6,7 @@ from typing import Any
 import jax
 from flax import nnx
 
+from jaxquant import _names
 from jaxquant._tracing.survey import Arrays, Function
 from jaxquant.nnx import _copying, _layers
 from jaxquant.nnx._selection import Weight
@@ -29,7 +30,7 @@ def as_function(
     for path, node in _copying.nodes(model).items():
         if isinstance(node, nnx.Variable):
             weight = chosen.get(id(node))
-            name = weight.name if weight else "/".join(map(str, path))
+            name = weight.name if weight else _names.joined(path)
             arrays[name], paths[name] = node.get_value(), path
             if (
                 weight

@@ -15,7 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
-from jaxquant import _recipe
+from jaxquant import _names, _recipe, _trees
 from jaxquant._methods import allocation, running
 from jaxquant._methods.allocation import Sensitivity
 from jaxquant._recipe import Recipe
@@ -140,7 +140,7 @@ def _measure(
 
 def _probe(output: Any, key: jax.Array, loss: str) -> jax.Array:
     """A random function of the output, whose squared gradient is on average the loss's Hessian."""
-    leaves = [leaf for leaf in jax.tree.leaves(output) if calls.is_array(leaf)]
+    leaves = [leaf for leaf in jax.tree.leaves(output) if _trees.is_array(leaf)]
     leaves = [leaf for leaf in leaves if jnp.issubdtype(leaf.dtype, jnp.floating)]
     if not leaves:
         raise TypeError(
@@ -171,7 +171,7 @@ def _filled(
         )
     if unknown:
         warnings.warn(
-            f"On this data the output does not depend on {survey.listed(unknown)}, which "
+            f"On this data the output does not depend on {_names.listed(unknown)}, which "
             "therefore count as typical weights. Pass data, or a forward=, that reaches them.",
             stacklevel=4,
         )

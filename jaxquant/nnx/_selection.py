@@ -8,7 +8,7 @@ import jax
 import numpy as np
 from flax import nnx
 
-from jaxquant import _recipe
+from jaxquant import _names, _recipe
 from jaxquant._recipe import Recipe
 from jaxquant._tracing import survey
 from jaxquant.nnx import _direct_weights, _reading
@@ -147,7 +147,7 @@ def weights_of(model: nnx.Module) -> list[Weight]:
         if not isinstance(node, nnx.Variable | jax.Array | np.ndarray):
             continue
         paths = every_path(path)
-        weight = Weight(node, ["/".join(map(str, p)) for p in paths], keys=paths)
+        weight = Weight(node, [_names.joined(p) for p in paths], keys=paths)
         holders = aliases.get(path, [path])
         for *parent, attribute in holders:
             layer = nodes.get(tuple(parent))

@@ -1,0 +1,20 @@
+"""Parameters' names, as rules and messages spell them."""
+
+import difflib
+from collections.abc import Iterable
+from typing import Any
+
+
+def joined(keys: Iterable[Any]) -> str:
+    """A path of keys as rules write it."""
+    return "/".join(map(str, keys))
+
+
+def listed(names: Iterable[str]) -> str:
+    """The first few names, for a message."""
+    names = list(names)
+    return ", ".join(names[:5]) + (f" and {len(names) - 5} more" if len(names) > 5 else "")
+
+
+def nearest(name: str, names: Iterable[str]) -> str:
+    return ", ".join(difflib.get_close_matches(name, list(names), n=3, cutoff=0))
