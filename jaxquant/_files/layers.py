@@ -162,7 +162,8 @@ def _restore_hooks(weight: Weight, records: dict[int, Any]) -> bool:
                 "it was saved prepared, and is quantized in like. Pass the float model."
             )
         matching.check_recipes(plan, dataclasses.replace(plan, recipe=product.plan.recipe), frozen)
-    if len(products) < len(own) or products[0].frozen != frozen:
+    # The file's recipe says how its codes were chosen, which that of `like` need not.
+    if [(p.frozen, p.plan.recipe) for p in products] != [(frozen, recipe)] * len(own):
         _hooking.hook(weight, plan, inputs_of, frozen)
     for (layer, _), record in zip(weight.layers, own, strict=True):
         if running := _hooks.contents(_layers.hook_of(layer))[2]:

@@ -163,3 +163,15 @@ def test_a_mask_goes_into_an_abstract_layer(path):
 
     jq.save(path, make())
     assert_identical(jq.load(path, abstract(make)).mask, make().mask)
+
+
+def test_a_method_keeps_its_transform_its_range_and_its_name(path):
+    recipe = jq.Recipe.named("w8a8", static=True, method="smoothquant", calibration=99.9)
+    model = jq.nnx.quantize_model(linear(), recipe, data=[X])
+    assert model.kernel[...].input_transform is not None
+    for like in (abstract(linear), jq.nnx.quantize_model(linear(), STATIC, data=[2 * X])):
+        jq.save(path, model)
+        jq.save(path, jq.load(path, like))
+        loaded = jq.load(path, abstract(linear))
+        assert_same_model(loaded, model)
+        np.testing.assert_array_equal(loaded(X), model(X))
