@@ -41,11 +41,17 @@ def _is_box(value: Any) -> bool:
 
 @dataclasses.dataclass(eq=False)
 class Slot:
-    """An array, a QTensor or another leaf. `variable` is the NNX variable that holds it, if any."""
+    """An array, a QTensor or another leaf.
+
+    Attributes:
+        variable: the NNX variable that holds it, if any.
+        boxed: whether it stands in a box of Linen's. Clear this, and it takes the box's place.
+    """
 
     value: Any
     variable: Any = None
     paths: list[Path] = dataclasses.field(default_factory=list)
+    boxed: bool = False
 
     @property
     def name(self) -> str:
@@ -134,16 +140,14 @@ class Slots:
     def _open_box(
         self, box: Any, variable: Any
     ) -> tuple[list[tuple[Path, Any]], Callable[[], Any]]:
-        inside = _children(box)[1][0]
-        contents, build = self._open(inside, variable, static=False)
-
-        def boxed() -> Any:
-            value = build()
-            # A box describes the axes of an array, so codes take its place, as in convert_params.
-            replaces = is_weight(value) and not is_weight(inside)
-            return value if replaces else box.replace_boxed(value)
-
-        return contents, boxed
+        contents, build = self._open(_children(box)[1][0], variable, static=False)
+        own = [item for path, item in contents if isinstance(item, Slot) and not path]
+        for slot in own:
+            slot.boxed = True
+        return (
+            contents,
+            lambda: box.replace_boxed(build()) if all(slot.boxed for slot in own) else build(),
+        )
 
 
 def _children(node: Any) -> tuple[list[Any], list[Any], Callable[[list[Any]], Any]]:

@@ -44,6 +44,8 @@ def write(tree: Any, portable: bool) -> tuple[str, dict[str, Any]]:
             if key not in records:
                 name = _names.joined(slot.paths[0]) or "value"
                 records[key] = {"paths": [], **values.write(slot.value, name, writer)}
+            if slot.boxed and is_weight(slot.value):
+                records[key]["boxed"] = True
             records[key]["paths"] += fields.write_key(tuple(slot.paths))
     if not records and values.is_code(tree):
         raise TypeError(f"Cannot save {tree!r}, which holds no values. Pass a pytree or a model.")
@@ -92,7 +94,8 @@ def _read(manifest: Any, reader: Reader) -> Manifest:
     for record in manifest["values"]:
         paths = _paths(record)
         with _usage.named(Entry(paths, None).name):
-            entries.append(Entry(paths, values.read(record, reader)))
+            boxed = fields.checked({"boxed": record.pop("boxed", False)}, boxed=bool)["boxed"]
+            entries.append(Entry(paths, values.read(record, reader), boxed))
     if reader.unused:
         raise ValueError(f"nothing describes the tensors {_names.listed(sorted(reader.unused))}.")
     _nested(entries)  # Raises if two values claim one place.
@@ -171,6 +174,9 @@ def _fill(found: dict[Slot, Entry], fetch: Fetch) -> None:
     sources = {}
     for slot, entry in found.items():
         stored = _arrays(entry.value)
+        if is_weight(entry.value) and not is_weight(slot.value):
+            # quantize_params leaves a weight in its box. Codes for a jq.linen layer replace it.
+            slot.boxed = entry.boxed
         with _usage.named(slot.name):
             shardings = _placing.shardings(entry.value, slot.value) if stored else []
         # A pytree has the same object at each path, as it had. NNX variables each need their own.

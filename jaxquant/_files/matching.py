@@ -24,6 +24,7 @@ class Entry(NamedTuple):
 
     paths: list[Path]
     value: Any
+    boxed: bool = False
 
     @property
     def name(self) -> str:

@@ -196,3 +196,14 @@ def test_the_same_tree_gives_the_same_bytes(path, small):
     assert path.read_bytes() == first
     with safe_open(path, "numpy") as file:
         assert list(file.metadata()) == ["jaxquant"]
+
+
+@pytest.mark.parametrize("stage", [jq.quantize_params, jq.prepare_params])
+def test_weights_stay_in_their_boxes(stage, path):
+    layer = nn.Dense(64, kernel_init=nn.with_partitioning(nn.initializers.ones, ("in", "out")))
+    variables = layer.init(jax.random.key(0), X)
+    saved = stage(layer.apply, variables, jq.Recipe.named("w8a8", static=True), data=[X])
+    jq.save(path, saved)
+    assert_identical(jq.load(path, jax.eval_shape(lambda: variables)), saved)
+    jq.save(path, nn.unbox(saved))
+    assert_identical(jq.load(path, variables), nn.unbox(saved))
