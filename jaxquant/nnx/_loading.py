@@ -74,7 +74,14 @@ def load_weights[M: nnx.Module](
         )
     with copy as model:
         slots = Slots(model)
-        given = _match(slots, _flattened(weights))
+        ours = _own_state(slots)
+        given = _match(slots, _flattened(weights), ours)
+        # These go in first, since the new hooks take over what the model has.
+        state = [slot for slot in given if id(slot.variable) in ours]
+        for slot in state:
+            with _usage.named(slot.name):
+                slot.value = _fitted(given.pop(slot), slot.value, takes_codes=False)
+        slots.rebuild()
         quantized = {id(s.variable): s for s, v in given.items() if isinstance(v, QTensor)}
         found = [w for w in _selection.weights_of(model) if id(w.variable) in quantized]
         rules = {} if recipe is None else _recipe.match(recipe, _paths_of(slots.slots))
@@ -86,6 +93,8 @@ def load_weights[M: nnx.Module](
             rule = min(matching, key=lambda rule: rule.rank, default=None)
             present = next((own[path] for path in weight.paths if path in own), None)
             with _usage.named(weight.name):
+                if not state and not scales.keys() & weight.paths:
+                    _check_basis(weight, given[slot], present, rule)
                 if weight.layers and present is None and weight.obstacle != _selection._SHARED:
                     given[slot] = _take_codes(weight, given[slot], rule, scales)
                     hooked.append(weight)
@@ -134,17 +143,20 @@ def _is_random(slot: Slot) -> bool:
     return isinstance(slot.variable, nnx.RngState)
 
 
-def _match(slots: Slots, weights: dict[str, Any]) -> dict[Slot, Any]:
-    """The value for each slot that gets one."""
-    names = _paths_of(slots.slots)
-    # No checkpoint from elsewhere has the state of our hooks.
-    ours = {
+def _own_state(slots: Slots) -> set[int]:
+    """The `id`s of our running ranges and learned scales, which no other tool's checkpoint has."""
+    return {
         id(variable)
         for module, _ in slots.modules
         if isinstance(module, _hooks.StatefulProduct | RunningRange | _direct_weights.DirectWeights)
         for variable in vars(module).values()
         if isinstance(variable, nnx.Variable)
     }
+
+
+def _match(slots: Slots, weights: dict[str, Any], ours: set[int]) -> dict[Slot, Any]:
+    """The value for each slot that gets one."""
+    names = _paths_of(slots.slots)
     given, missing = {}, []
     for slot in slots.slots:
         own = [name for name in _paths_of([slot]) if name in weights]
@@ -218,6 +230,28 @@ def _seed(slot: Slot, slots: Slots) -> jax.Array:
     return jax.random.split(jax.random.key(slots.slots.index(slot), dtype=like.dtype), like.shape)
 
 
+def _check_basis(weight: Weight, q: QTensor, present: Any, rule: _recipe.Rule | None) -> None:
+    """A static range is that of the transformed input, so it holds for one transform only."""
+    old, own = weight.variable.get_raw_value(), _recipe_of(weight, present)
+    wanted = own if rule is None else rule.recipe
+    if not (own and own.static and wanted and wanted.static) or _slots.is_abstract(old):
+        return
+    transforms = [getattr(value, "input_transform", None) for value in (old, q)]
+    # A permutation changes no range.
+    a, b = ([getattr(t, name, None) for name in ("scale", "rotation")] for t in transforms)
+    if not _same(a, b):
+        raise ValueError(
+            "it has another input transform than the weight that the model's static range was "
+            "found for. Give the scale of its transformed input in input_scales=."
+        )
+
+
+def _recipe_of(weight: Weight, present: Any) -> Recipe | None:
+    """The recipe that it has in the model. `present` is its leaf, if methods multiply by it."""
+    hooks = [_layers.hook_of(layer) for layer, _ in weight.layers if _layers.is_hooked(layer)]
+    return _hooks.contents(hooks[0])[0].plan.recipe if hooks else getattr(present, "recipe", None)
+
+
 def _take_codes(
     weight: Weight, q: QTensor, rule: _recipe.Rule | None, scales: dict[str, Any]
 ) -> QTensor:
@@ -227,11 +261,8 @@ def _take_codes(
     plan = _hooking.plan_of(weight, Recipe(q.scheme.format))
     stack = plan.stack_of(q)
     q = _fitting.laid_out(q, plan)
-    recipe, layer = _fitting.nearest_recipe(q, plan), weight.layers[0][0]
-    if rule is None and _layers.is_hooked(layer):
-        recipe = _hooks.contents(_layers.hook_of(layer))[0].plan.recipe
-    elif rule is not None and rule.recipe is not None:
-        recipe = rule.recipe
+    recipe = _recipe_of(weight, None) if rule is None else rule.recipe
+    recipe = recipe or _fitting.nearest_recipe(q, plan)
     given = [scales.pop(path) for path in weight.paths if recipe.static and path in scales]
 
     def inputs_of(layer: Any) -> RunningRange:

@@ -128,3 +128,27 @@ def test_codes_go_to_a_parameter_that_methods_multiply_by(recipe):
     loaded = jq.nnx.load_weights(abstract(Direct), weights, recipe=recipe, input_scales=scales)
     for model in (loaded, jq.nnx.load_weights(made, weights)):
         np.testing.assert_array_equal(model(X), made(X))
+
+
+@pytest.mark.parametrize("make", [linear, Direct])
+def test_ranges_among_the_weights_replace_the_models(make):
+    recipe = jq.Recipe.named("w8a8", static=True)
+    narrow, wide = (jq.nnx.quantize_model(make(), recipe, data=[x]) for x in (X, 8 * X))
+    for target in (narrow, nnx.eval_shape(lambda: narrow)):
+        loaded = jq.nnx.load_weights(target, weights_of(wide))
+        np.testing.assert_array_equal(loaded(8 * X), wide(8 * X))
+
+
+@pytest.mark.parametrize(("make", "name"), [(linear, "kernel"), (Direct, "w")])
+def test_a_static_range_does_not_outlive_its_input_transform(make, name):
+    model = jq.nnx.quantize_model(make(), jq.Recipe.named("w8a8", static=True), data=[X])
+    q = weights_of(model)[name]
+    transform = jq.InputTransform(0, scale=np.full(64, 8.0, np.float32))
+    smoothed = jq.QTensor.from_codes(
+        q.unpack(), q.scale / 8, scheme=q.scheme, input_transform=transform
+    )
+    with pytest.raises(ValueError, match=f"{name}: .*another input transform"):
+        jq.nnx.load_weights(model, {name: smoothed})
+    scales = {name: 8 * np.abs(X).max() / np.float32(127)}
+    loaded = jq.nnx.load_weights(model, {name: smoothed}, input_scales=scales)
+    np.testing.assert_allclose(loaded(X), model(X), atol=1e-5)
