@@ -85,6 +85,7 @@ def load_weights[M: nnx.Module](
         quantized = {id(s.variable): s for s, v in given.items() if isinstance(v, QTensor)}
         found = [w for w in _selection.weights_of(model) if id(w.variable) in quantized]
         rules = {} if recipe is None else _recipe.match(recipe, _paths_of(slots.slots))
+        _check_rules(rules, found)
         scales = dict(input_scales or {})
         own, hooked, direct = _direct.leaves(model), [], {}
         for weight in found:
@@ -181,6 +182,16 @@ def _match(slots: Slots, weights: dict[str, Any], ours: set[int]) -> dict[Slot, 
     if problems:
         raise ValueError(" ".join(problems) + " Rename the weights to the model's own paths.")
     return given
+
+
+def _check_rules(rules: dict[str, _recipe.Rule], quantized: list[Weight]) -> None:
+    paths = [path for weight in quantized for path in weight.paths]
+    for glob in sorted({rule.glob for rule in rules.values() if rule.recipe is not None}):
+        if not any(_recipe.matches(glob, path) for path in paths):
+            raise ValueError(
+                f"recipe= has a rule for {glob!r}, which matches no QTensor in weights. Nothing "
+                "is rounded here: load float weights without it, then call jq.nnx.quantize_model."
+            )
 
 
 def _checked(value: Any, like: Any) -> Any:

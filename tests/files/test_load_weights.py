@@ -152,3 +152,11 @@ def test_a_static_range_does_not_outlive_its_input_transform(make, name):
     scales = {name: 8 * np.abs(X).max() / np.float32(127)}
     loaded = jq.nnx.load_weights(model, {name: smoothed}, input_scales=scales)
     np.testing.assert_allclose(loaded(X), model(X), atol=1e-5)
+
+
+def test_a_recipe_that_reaches_no_codes_is_refused(small):
+    with pytest.raises(ValueError, match=r"'\*', which matches no QTensor.*quantize_model"):
+        jq.nnx.load_weights(abstract(linear), {"kernel": np.ones((64, 32))}, recipe="w8a8")
+    weights = weights_of(small) | {"out/kernel": np.ones((64, 64))}
+    with pytest.raises(ValueError, match=r"'out/\*', which matches no QTensor"):
+        jq.nnx.load_weights(abstract(Tiny), weights, recipe={"out/*": "w8a8", "*": "w4a16"})
