@@ -25,6 +25,7 @@ from jaxquant.nnx import (
     _hooks,
     _layers,
     _models,
+    _reading,
     _selection,
 )
 from jaxquant.nnx._running import RunningRange
@@ -88,6 +89,7 @@ def load_weights[M: nnx.Module](
         _check_rules(rules, found)
         scales = dict(input_scales or {})
         own, hooked, direct = _direct.leaves(model), [], {}
+        read = _reading.direct_reads(model, _selection.fusable(found))
         for weight in found:
             slot = quantized[id(weight.variable)]
             matching = [rules[path] for path in weight.paths if path in rules]
@@ -96,10 +98,14 @@ def load_weights[M: nnx.Module](
             with _usage.named(weight.name):
                 if not state and not scales.keys() & weight.paths:
                     _check_basis(weight, given[slot], present, rule)
-                if weight.layers and present is None and weight.obstacle != _selection._SHARED:
+                by_methods = weight.name in read or weight.obstacle == _selection.SHARED
+                if weight.layers and present is None and not by_methods:
                     given[slot] = _take_codes(weight, given[slot], rule, scales)
                     hooked.append(weight)
                 elif present is not None or not isinstance(slot.value, QTensor):
+                    if weight.name in read:
+                        plan = _hooking.plan_of(weight, Recipe(given[slot].scheme.format))
+                        given[slot] = _fitting.laid_out(given[slot], plan)
                     direct[slot] = _for_methods(weight, given[slot], present, rule, scales)
         if scales:
             raise ValueError(

@@ -18,7 +18,7 @@ from jaxquant.nnx._variables import Quantized
 
 _KINDS = "Linear, LinearGeneral, Einsum, Conv or Embed"
 _PREPARED = "it is already prepared, and jq.nnx.convert gives it its codes"
-_SHARED = "it is shared with a module that would use it as a float array, which takes data="
+SHARED = "it is shared with a module that would use it as a float array, which takes data="
 _UNOWNED = f"no {_KINDS} layer owns it, and there is no data= to show its use"
 
 
@@ -95,14 +95,7 @@ def _find_direct(model: nnx.Module, weights: list[Weight], find: Finder | None) 
     unowned = [w for w in weights if not w.layers and not w.obstacle and _is_matrix(w.variable)]
     if find is None:
         return {weight.name: _UNOWNED for weight in unowned}
-    owned = [
-        weight
-        for weight in weights
-        if weight.layers
-        and weight.obstacle in (None, _SHARED)
-        and not weight.hooked
-        and all(mask_of(layer) is None for layer, _ in weight.layers)
-    ]
+    owned = fusable(weights)
     read = _reading.direct_reads(model, owned)
     candidates = unowned + [w for w in owned if w.obstacle or w.name in read]
     roles = find(candidates) if candidates else {}
@@ -110,6 +103,18 @@ def _find_direct(model: nnx.Module, weights: list[Weight], find: Finder | None) 
         if isinstance(role := roles[weight.name], survey.Role):
             weight.direct, weight.layers, weight.obstacle = role, [], None
     return {weight.name: str(roles[weight.name]) for weight in unowned if not weight.direct}
+
+
+def fusable(weights: list[Weight]) -> list[Weight]:
+    """The layers' float weights that the model's own methods could take over."""
+    return [
+        weight
+        for weight in weights
+        if weight.layers
+        and weight.obstacle in (None, SHARED)
+        and not weight.hooked
+        and all(mask_of(layer) is None for layer, _ in weight.layers)
+    ]
 
 
 def _is_matrix(variable: Any) -> bool:
@@ -163,7 +168,7 @@ def weights_of(model: nnx.Module) -> list[Weight]:
         elif not isinstance(node, nnx.Variable):
             weight.obstacle = "it is a plain array, and has to be in an nnx.Param"
         elif weight.layers and len(weight.layers) < len(holders):
-            weight.obstacle = _SHARED
+            weight.obstacle = SHARED
         elif weight.layers and any(isinstance(n, nnx.WeightNorm | nnx.SpectralNorm) for n in above):
             weight.obstacle = "WeightNorm or SpectralNorm rewrites it on each call"
         elif len(holders) > 1 and any(mask_of(layer) is not None for layer, _ in weight.layers):

@@ -5,7 +5,7 @@ import pytest
 from flax import nnx
 
 import jaxquant as jq
-from tests.files.models import TOKENS, Direct, Stack, Tiny, X, abstract, weights_of
+from tests.files.models import TOKENS, Direct, Stack, Tiny, X, abstract, drawn, weights_of
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*runs on XLA")
 
@@ -160,3 +160,17 @@ def test_a_recipe_that_reaches_no_codes_is_refused(small):
     weights = weights_of(small) | {"out/kernel": np.ones((64, 64))}
     with pytest.raises(ValueError, match=r"'out/\*', which matches no QTensor"):
         jq.nnx.load_weights(abstract(Tiny), weights, recipe={"out/*": "w8a8", "*": "w4a16"})
+
+
+class TiedHead(nnx.Module):
+    def __init__(self):
+        self.embed = nnx.Embed(40, 64, embedding_init=drawn, rngs=nnx.Rngs(0))
+
+    def __call__(self, tokens):
+        return jnp.dot(self.embed(tokens), self.embed.embedding[...].T)
+
+
+def test_codes_go_to_a_layers_weight_that_a_method_reads_too():
+    made = jq.nnx.quantize_model(TiedHead(), "w8a16", data=[TOKENS])
+    loaded = jq.nnx.load_weights(abstract(TiedHead), weights_of(made))
+    np.testing.assert_array_equal(loaded(TOKENS), made(TOKENS))
