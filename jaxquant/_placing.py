@@ -1,13 +1,30 @@
-"""Putting a loaded value on the devices where its stand-in lies."""
+"""Giving a loaded value the dtype of its stand-in, and the devices where that lies."""
 
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
 
+from jaxquant import _inputs
 from jaxquant._qtensor import QTensor
 from jaxquant._trees import PreparedWeight, ServedWeight
+
+
+def cast(array: Any, dtype: Any) -> Any:
+    """`array` in `dtype`, unless a value would become infinite or wrap round."""
+    dtype, advice = jnp.dtype(dtype), "Load it into a dtype of a wider range"
+    if all(jnp.issubdtype(d, jnp.floating) for d in (array.dtype, dtype)):
+        if jnp.finfo(dtype).maxexp < jnp.finfo(array.dtype).maxexp:
+
+            def stays_finite(values: np.ndarray) -> np.ndarray:
+                return np.isfinite(values.astype(dtype)) | ~np.isfinite(values)
+
+            _inputs.require("it", array, stays_finite, f"{dtype} cannot. {advice}")
+    elif array.dtype.kind in "iu" and not np.can_cast(array.dtype, dtype):
+        _inputs.require("it", array, lambda v: v.astype(dtype) == v, f"{dtype} cannot. {advice}")
+    return array if array.dtype == dtype else array.astype(dtype)
 
 
 def place(value: Any, like: Any) -> Any:

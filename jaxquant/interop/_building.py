@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from tqdm import tqdm
 
-from jaxquant import _formats, _inputs, _packing
+from jaxquant import _formats, _inputs, _packing, _placing
 from jaxquant._blocks import Shape
 from jaxquant._files.tensor_file import aligned_empty
 from jaxquant._layout import Layout
@@ -52,7 +52,7 @@ class Builder:
 
     def array(self, array: np.ndarray, cast: bool = True) -> Tensor:
         if cast and self.dtype is not None and jnp.issubdtype(array.dtype, jnp.floating):
-            array = array.astype(self.dtype, copy=False)
+            array = _placing.cast(array, self.dtype)
         # JAX would cut a 64-bit type in half without a word.
         fits = jax.dtypes.canonicalize_dtype(array.dtype) == array.dtype
         return jax.device_put(array) if fits else array

@@ -63,12 +63,13 @@ def load_huggingface(
         tensors: dict[str, Tensor] = {}
         # The largest first, so that the file's copy of it does not come on top of all the others.
         for name in progress(sorted(names, key=nbytes, reverse=True)):
-            if name in weights:
-                with _usage.named(shards.place(name)):
+            with _usage.named(shards.place(name)):
+                if name in weights:
                     tensors[name] = weights[name].build(builder)
-            else:
-                # A cast would round the static scales of activations and of a KV cache.
-                tensors[name] = builder.array(shards.read(name), cast=not name.endswith("_scale"))
+                else:
+                    # A cast would round the static scales of activations and of a KV cache.
+                    cast = not name.endswith("_scale")
+                    tensors[name] = builder.array(shards.read(name), cast)
     return {weights[name].name if name in weights else name: tensors[name] for name in names}
 
 

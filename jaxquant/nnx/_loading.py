@@ -236,7 +236,7 @@ def _fitted(value: Any, like: Any, takes_codes: bool) -> Any:
                 f"it has dtype {value.dtype}, and the model needs {dtype}. Cast it, or use "
                 "QTensor.from_codes if it holds codes."
             )
-        value = value.astype(dtype)
+        value = value.astype(dtype) if isinstance(value, QTensor) else _placing.cast(value, dtype)
     return _placing.place(value, like)
 
 

@@ -174,3 +174,17 @@ def test_codes_go_to_a_layers_weight_that_a_method_reads_too():
     made = jq.nnx.quantize_model(TiedHead(), "w8a16", data=[TOKENS])
     loaded = jq.nnx.load_weights(abstract(TiedHead), weights_of(made))
     np.testing.assert_array_equal(loaded(TOKENS), made(TOKENS))
+
+
+@pytest.mark.parametrize(
+    ("dtype", "fits", "overflows"),
+    [
+        (jnp.float16, np.array([-np.inf, 65504], jnp.float32), jnp.array([0, 1e6], jnp.bfloat16)),
+        (jnp.int32, np.array([-1, 2**31 - 1]), np.array([0, 2**31])),
+    ],
+)
+def test_a_cast_may_not_overflow(dtype, fits, overflows):
+    model = nnx.Dict(w=nnx.Param(jnp.zeros(2, dtype)))
+    np.testing.assert_array_equal(jq.nnx.load_weights(model, {"w": fits})["w"][...], fits)
+    with pytest.raises(ValueError, match=rf"w: it holds .* \(1,\), but {np.dtype(dtype)} cannot"):
+        jq.nnx.load_weights(model, {"w": overflows})

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import jaxquant as jq
+from jaxquant._files import tensor_file
 from tests.interop.files import FIXTURES, edited, read_tensors, split
 
 load = jq.interop.load_huggingface
@@ -209,3 +210,10 @@ def test_fuzzed_configs_give_the_same_shapes_or_name_a_file(tmp_path, tool):
         else:
             assert {name: tensor.shape for name, tensor in tensors.items()} == shapes
     assert 20 < refused < 100
+
+
+def test_a_dtype_that_cannot_hold_a_tensor(tmp_path):
+    (tmp_path / "config.json").write_text("{}")
+    tensor_file.write(tmp_path / "model.safetensors", {"norm.weight": np.float32([1, 1e6])}, {})
+    with pytest.raises(ValueError, match=r"model.safetensors: tensor 'norm.weight': .*float16"):
+        jq.interop.load_huggingface(tmp_path, dtype="float16")
