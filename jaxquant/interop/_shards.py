@@ -11,6 +11,7 @@ import jax
 import numpy as np
 
 from jaxquant._blocks import Shape
+from jaxquant._files import manifest
 from jaxquant._files.tensor_file import TensorFile
 from jaxquant._qtensor import QTensor
 from jaxquant.interop._building import Builder
@@ -37,6 +38,8 @@ class Shards:
         paths, listed = _find(fetch)
         for path in paths:
             file = stack.enter_context(TensorFile(path))
+            if manifest.KEY in file.metadata:
+                raise ValueError(f"{path} was written by jq.save. Open it with jq.load.")
             for name in file.names:
                 if (other := self.files.setdefault(name, file)) is not file:
                     raise ValueError(f"{other.path} and {path} both hold tensor {name!r}. {ADVICE}")

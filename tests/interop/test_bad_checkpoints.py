@@ -217,3 +217,11 @@ def test_a_dtype_that_cannot_hold_a_tensor(tmp_path):
     tensor_file.write(tmp_path / "model.safetensors", {"norm.weight": np.float32([1, 1e6])}, {})
     with pytest.raises(ValueError, match=r"model.safetensors: tensor 'norm.weight': .*float16"):
         jq.interop.load_huggingface(tmp_path, dtype="float16")
+
+
+def test_our_own_file_does_not_come_back_as_packed_bytes(tmp_path):
+    (tmp_path / "config.json").write_text("{}")
+    q = jq.QTensor.from_codes(np.ones((4, 2), int), 0.5, scheme="int8")
+    jq.save(tmp_path / "model.safetensors", {"w": q})
+    with pytest.raises(ValueError, match=r"model.safetensors was written by jq.save.*jq.load"):
+        jq.interop.load_huggingface(tmp_path)
