@@ -56,7 +56,7 @@ class Selection:
         shape, block = self._shape, self._block
         return array[
             tuple(
-                term if a is None else _block_term(term, shape[a], block[a], array.shape[a])
+                term if a is None else block_term(term, shape[a], block[a], array.shape[a])
                 for a, term in self._terms
             )
         ]
@@ -92,12 +92,12 @@ def _gathers(term: Any) -> bool:
     return not isinstance(term, slice)
 
 
-def _block_term(term: Any, length: int, size: int | None, entries: int) -> Any:
+def block_term(term: Any, length: int, size: int | None, entries: int) -> Any:
     """The term that picks the blocks, of `entries`, of the elements that `term` picks."""
     if _gathers(term):
         if entries == 1 or size is None:
             return np.zeros((1,) * jnp.ndim(term), np.int32)
-        return term // size
+        return term if size == 1 else term // size
     if entries == 1 or size is None:
         return slice(None)
     picked = range(length)[term]

@@ -82,7 +82,7 @@ def regrid(
     for old, new in runs:
         if math.prod(array.shape[old]) == 1:
             before[old], after[new] = array.shape[old], [1] * len(new_grid[new])
-    return jnp.broadcast_to(array, before).reshape(after)
+    return array.__array_namespace__().broadcast_to(array, before).reshape(after)  # NumPy's stay.
 
 
 def segments(old: Shape, new: Shape) -> Iterator[tuple[slice, slice]]:

@@ -40,13 +40,19 @@ def varying_together(*operands: Any) -> Any:
 
     A `custom_vjp` needs that. The cast sums a replicated operand's gradient over the devices.
     """
+    union = frozenset[Any]().union(*map(_varies_over, jax.tree.leaves(operands)))
+    return varying(operands, union) if union else operands
 
-    def axes(array: Any) -> frozenset[Any]:
-        return jax.typeof(array).manual_axis_type.varying
+
+def varying(tree: Any, axes: Any) -> Any:
+    """`tree`, whose arrays are marked as varying over these axes of a `shard_map`."""
 
     def cast(array: Any) -> Any:
-        missing = tuple(sorted(union - axes(array), key=str))
+        missing = tuple(sorted(set(axes) - _varies_over(array), key=str))
         return lax.pcast(array, missing, to="varying") if missing else array
 
-    union = frozenset[Any]().union(*map(axes, jax.tree.leaves(operands)))
-    return jax.tree.map(cast, operands) if union else operands
+    return jax.tree.map(cast, tree)
+
+
+def _varies_over(array: Any) -> frozenset[Any]:
+    return jax.typeof(array).manual_axis_type.varying

@@ -107,7 +107,7 @@ def _is_spread(*operands: Any) -> bool:
     )
 
 
-def _expert_of_rows(sizes: jax.Array, count: int) -> jax.Array:
+def expert_of_rows(sizes: jax.Array, count: int) -> jax.Array:
     """The number of experts, for a row that is left over."""
     return (jnp.cumsum(sizes) <= jnp.arange(count, dtype=jnp.int32)[:, None]).sum(1, jnp.int32)
 
@@ -115,7 +115,7 @@ def _expert_of_rows(sizes: jax.Array, count: int) -> jax.Array:
 def _by_every_expert(how: _Ragged, x: Any, weight: Any, sizes: jax.Array) -> jax.Array:
     """On a mesh, picking an expert could gather its codes. So each multiplies every row."""
     x = transforms.in_float(x)
-    owns = (_expert_of_rows(sizes, len(x)) == jnp.arange(len(sizes))[:, None])[..., None]
+    owns = (expert_of_rows(sizes, len(x)) == jnp.arange(len(sizes))[:, None])[..., None]
     return jnp.where(owns, how.multiply(jnp.where(owns, x, 0), weight, AXES), 0).sum(0)
 
 
@@ -139,13 +139,13 @@ def _tile(sizes: jax.Array, rows: int, height: int) -> _Tiles:
     def at(per_expert: jax.Array, experts: jax.Array, otherwise: int) -> jax.Array:
         return jnp.take(per_expert, experts, mode="fill", fill_value=otherwise)
 
-    experts = _expert_of_rows(needed, count)
+    experts = expert_of_rows(needed, count)
     sources = jnp.arange(count * height, dtype=jnp.int32).reshape(count, height)
     sources -= at(shift, experts, 0)[:, None]
     return _Tiles(
         jnp.where(experts < len(sizes), experts, -1),
         jnp.where(sources < at(ends, experts, 0)[:, None], sources, rows),
-        jnp.arange(rows, dtype=jnp.int32) + at(shift, _expert_of_rows(sizes, rows), count * height),
+        jnp.arange(rows, dtype=jnp.int32) + at(shift, expert_of_rows(sizes, rows), count * height),
     )
 
 

@@ -11,6 +11,7 @@ from jax import lax
 
 from jaxquant import _layer_products
 from jaxquant._contraction import Contraction, Side
+from jaxquant._ops import ragged
 from jaxquant._ranges import Range
 from jaxquant._recipe import Recipe
 from jaxquant._tracing.views import View, bind
@@ -156,8 +157,7 @@ class RaggedDot(Site):
 
     def owners(self) -> jax.Array:
         """Each token's expert, or the number of experts if it has none."""
-        ends = jnp.cumsum(self.operands[2])
-        return (jnp.arange(self.x.shape[0])[:, None] >= ends).sum(1)
+        return ragged.expert_of_rows(self.operands[2], self.x.shape[0])
 
     @property
     def reading(self) -> Any:

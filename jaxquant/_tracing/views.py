@@ -14,8 +14,9 @@ import numpy as np
 from jax import lax
 from jax.sharding import NamedSharding, PartitionSpec
 
-from jaxquant import _rearranging
+from jaxquant import _indexing, _rearranging
 from jaxquant._blocks import Shape
+from jaxquant._ops import autodiff
 from jaxquant._qtensor import QTensor
 
 
@@ -69,7 +70,11 @@ class View:
         def whole(array: Any) -> Any:
             return array.reshape(shape)
 
-        return self.moved(whole, floats or whole, lambda a: _reshaped(a, self.shape, shape))
+        def beside(array: Any) -> Any:
+            runs = list(_rearranging.segments(self.shape, shape))
+            return _rearranging.regrid(array, runs, self.shape, shape)
+
+        return self.moved(whole, floats or whole, beside)
 
     def index(self, key: Sequence[Any], floats: Callable[..., Any] | None = None) -> "View":
         """`key` has one term for each leading axis: a slice, or indices that are in range."""
@@ -95,22 +100,10 @@ class Same:
         return isinstance(other, Same) and other.value is self.value
 
 
-def _reshaped(array: Any, old: Shape, new: Shape) -> Any:
-    """It keeps length 1 wherever it does not vary. A NumPy array stays one."""
-    before, after = list(old), list(new)
-    for source, target in _rearranging.segments(old, new):
-        if math.prod(array.shape[source]) == 1:
-            before[source], after[target] = array.shape[source], [1] * len(new[target])
-    return array.__array_namespace__().broadcast_to(array, before).reshape(after)
-
-
 def _indexed(array: Any, key: Sequence[Any]) -> Any:
-    def own(term: Any, length: int) -> Any:
-        if length != 1:
-            return term
-        return slice(None) if isinstance(term, slice) else np.zeros((1,) * jnp.ndim(term), np.int32)
-
-    terms = tuple(map(own, key, array.shape))
+    """It keeps length 1 wherever it does not vary. A NumPy array stays one if it can."""
+    pairs = zip(key, array.shape, strict=False)
+    terms = tuple(_indexing.block_term(term, length, 1, length) for term, length in pairs)
     return (jnp.asarray(array) if any(isinstance(t, jax.Array) for t in terms) else array)[terms]
 
 
@@ -185,12 +178,7 @@ def _leafwise(view: View, equation: Any) -> View:
 
 def varying(view: View, axes: Any) -> View:
     """Marked as varying over these axes of a `shard_map`."""
-
-    def cast(array: Any) -> Any:
-        missing = set(axes) - jax.typeof(array).manual_axis_type.varying
-        return lax.pcast(array, tuple(sorted(missing, key=str)), to="varying") if missing else array
-
-    return view.moved(lambda q: jax.tree.map(cast, q), cast, lambda array: array)
+    return view.holding((*autodiff.varying(view.arrays[:2], axes), view.beside))
 
 
 def specs(view: View, spec: PartitionSpec) -> tuple[Any, Any, Any]:
