@@ -92,18 +92,50 @@ def dot_general(
     out_sharding: Any = None,
 ) -> jax.Array:
     """Every product of a layer but a convolution. A plain array is a weight that is rounded."""
+    axes = Contraction.of(dimension_numbers, x.shape, weight.shape)
+    options = precision, preferred_element_type, out_sharding
+    return contract(recipe, inputs, x, weight, axes, *options)
+
+
+def contract(
+    recipe: Recipe,
+    inputs: Range | None,
+    x: jax.Array,
+    weight: Any,
+    axes: Contraction,
+    precision: lax.PrecisionLike,
+    preferred_element_type: Any,
+    out_sharding: Any,
+) -> jax.Array:
+    """`dot_general`, whose result's axes may be wanted in any order."""
+    x, axes = transforms.widened(x, weight, axes)
+    left, right, order = axes.left, axes.right, axes.result_order
+    numbers = (left.contracted, right.contracted), (left.batch, right.batch)
+    sharding = _before_transposing(out_sharding, order)
 
     def multiply(a: Any, b: Any, **options: Any) -> jax.Array:
-        arguments = dimension_numbers, precision, preferred_element_type
-        return products.dot_general(a, b, *arguments, out_sharding=out_sharding, **options)
+        arguments = numbers, precision, preferred_element_type
+        return products.dot_general(a, b, *arguments, out_sharding=sharding, **options)
 
-    axes = Contraction.of(dimension_numbers, x.shape, weight.shape)
     if recipe.gradients is None or not isinstance(weight, Master | Coded):
-        places = transforms.product_places(weight, axes)
-        return _apply(multiply, recipe, inputs, x, weight, axes.left.contracted, places)
-    q, x = _quantize_input(recipe, inputs, x, axes.left.contracted)
+        split = functools.partial(
+            transforms.split_off, places=transforms.product_places(weight, axes)
+        )
+        y = _apply(multiply, recipe, inputs, x, weight, left.contracted, split)
+        return y.transpose(order)
+    q, x = _quantize_input(recipe, inputs, x, left.contracted)
     y = multiply(q, weight.codes())
-    return _training.with_gradients(y, x, weight.array, recipe, axes, precision)
+    axes = Contraction.of(numbers, x.shape, weight.shape)
+    return _training.with_gradients(y, x, weight.array, recipe, axes, precision).transpose(order)
+
+
+def _before_transposing(sharding: Any, order: tuple[int, ...]) -> Any:
+    if sharding is None or list(order) == sorted(order):
+        return sharding
+    if isinstance(sharding, jax.NamedSharding):
+        return sharding.update(spec=_before_transposing(sharding.spec, order))
+    names = (*sharding, *[None] * len(order))
+    return sharding.update(partitions=tuple(names[order.index(a)] for a in range(len(order))))
 
 
 def einsum(
@@ -124,7 +156,8 @@ def convolution(
     ungrouped = dataclasses.replace(recipe, block=None)
     numbers = args[4] if len(args) > 4 else kwargs.get("dimension_numbers")
     places = transforms.convolution_places(x, weight, numbers)
-    return _apply(multiply, ungrouped, inputs, x, weight, tuple(range(1, x.ndim)), places)
+    split = functools.partial(transforms.split_off, places=places)
+    return _apply(multiply, ungrouped, inputs, x, weight, tuple(range(1, x.ndim)), split)
 
 
 def ragged_dot(
@@ -134,7 +167,8 @@ def ragged_dot(
         return ragged.ragged_dot(a, b, sizes, **(kwargs | options))
 
     _refuse_gradients(recipe, weight, "ragged_dot")
-    return _apply(multiply, recipe, inputs, x, weight, (1,), {1: 1})
+    split = functools.partial(ragged.split_off, sizes=sizes)
+    return _apply(multiply, recipe, inputs, x, weight, (1,), split)
 
 
 def _refuse_gradients(recipe: Recipe, weight: Any, product: str) -> None:
@@ -151,7 +185,7 @@ def _apply(
     x: jax.Array,
     weight: Any,
     summed: tuple[int, ...],
-    places: dict[int, int],
+    split_off: Callable[[jax.Array, QTensor], tuple[jax.Array, QTensor]],
 ) -> jax.Array:
     if isinstance(weight, Master):
         _usage.record_prepared(weight.array, weight.plan.scheme)
@@ -164,7 +198,12 @@ def _apply(
     if not isinstance(weight, QTensor):
         return multiply(_rounded(x, *_input_scheme(recipe, inputs, x, summed)), weight)
     dtype = x.dtype
-    x, weight = transforms.split_off(x, weight, places)
+    x, weight = split_off(x, weight)
+    if inputs is not None and transforms.is_transformed(weight):
+        raise ValueError(
+            "its static range is for inputs in the basis of its input transform, which this "
+            "product cannot apply. Quantize it for the function that runs, or without static=True."
+        )
     q, x = _quantize_input(recipe, inputs, x, summed)
     q, x = q.astype(dtype), x.astype(dtype)
     return _with_gradient(multiply, multiply(q, weight), x, weight)

@@ -16,7 +16,7 @@ from jaxquant._contraction import Contraction, Side
 from jaxquant._kernels import products as kernels
 from jaxquant._kernels import ragged_products
 from jaxquant._kernels.ragged_products import AXES
-from jaxquant._ops import choice, dispatch, products, transforms
+from jaxquant._ops import choice, dispatch, meshes, products, transforms
 from jaxquant._qtensor import QTensor, from_parts, parts_of
 from jaxquant._xla import products as xla
 
@@ -112,6 +112,29 @@ def expert_of_rows(sizes: jax.Array, count: int) -> jax.Array:
     return (jnp.cumsum(sizes) <= jnp.arange(count, dtype=jnp.int32)[:, None]).sum(1, jnp.int32)
 
 
+def split_off(x: jax.Array, weight: Any, sizes: jax.Array) -> tuple[jax.Array, Any]:
+    """Like `transforms.split_off`, where each row takes the transform of its own expert."""
+    if not _is_by_input(weight):
+        return x, weight
+
+    def apply(transform: Any, x: jax.Array, sizes: jax.Array) -> jax.Array:
+        experts = jnp.minimum(expert_of_rows(sizes, len(x)), len(sizes) - 1)
+        own = _transform.index(transform, weight.shape, experts)
+        return transforms.on_input(own, x, 3, {0: 0, 1: 1})
+
+    x = meshes.left_to_xla(apply, lambda: meshes.spec_of(x), weight.input_transform, x, sizes)
+    return x, transforms.plain(weight)
+
+
+def _is_by_input(weight: Any) -> bool:
+    """Whether it has a transform that lies along K, and is the same for all of N."""
+    return (
+        transforms.is_transformed(weight)
+        and weight.input_transform.axis == (-2,)
+        and 2 not in _transform.needed_axes(weight.input_transform, 3)
+    )
+
+
 def _by_every_expert(how: _Ragged, x: Any, weight: Any, sizes: jax.Array) -> jax.Array:
     """On a mesh, picking an expert could gather its codes. So each multiplies every row."""
     x = transforms.in_float(x)
@@ -187,11 +210,9 @@ def _kernel_path(how: _Ragged, x: Any, weight: Any) -> choice.Implementation:
     """The ragged kernel's path. Without that, each tile's product finds a path of its own."""
     if isinstance(x, QTensor) or weight._layout.held:
         return "xla"
-    transform, parts = weight.input_transform, parts_of(weight)
-    if transform is not None and (
-        transform.axis != (-2,) or 2 in _transform.needed_axes(transform, 3)
-    ):
+    if transforms.is_transformed(weight) and not _is_by_input(weight):
         return "xla"
+    parts = parts_of(weight)
     if parts.order != AXES.right.order:
         return "xla"
     obstacle = kernels.why_not(x[None], parts, AXES, how.precision, how.dtype)

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxquant import _exact, _transform
-from jaxquant._contraction import Contraction
+from jaxquant._contraction import Contraction, Side
 from jaxquant._ops import choice, meshes
 from jaxquant._ops.dequantization import dequantize
 from jaxquant._qtensor import QTensor, parts_of
@@ -50,6 +50,27 @@ def product_places(weight: Any, axes: Contraction) -> dict[int, int]:
         return {}
     left, right = axes.left, axes.right
     return dict(zip(right.batch + right.contracted, left.batch + left.contracted, strict=True))
+
+
+def widened(x: jax.Array, weight: Any, axes: Contraction) -> tuple[jax.Array, Contraction]:
+    """The same product, with a copy of `x` in front for each transform that it meets.
+
+    A token that is multiplied by several experts at once has to enter the basis of each.
+    """
+    left, right = axes.left, axes.right
+    if not product_places(weight, axes):
+        return x, axes
+    needed = _transform.needed_axes(weight.input_transform, weight.ndim)
+    extra = tuple(axis for axis in right.free if axis in needed)
+    rest = tuple(axis for axis in right.free if axis not in needed)
+    batch, free, summed = (tuple(a + len(extra) for a in own) for own in vars(left).values())
+    tokens = [~axis for axis in left.free]
+    before, after = [*right.batch, *tokens, *right.free], [*right.batch, *extra, *tokens, *rest]
+    return lax.broadcast(x, [weight.shape[axis] for axis in extra]), Contraction(
+        Side((*batch, *range(len(extra))), free, summed),
+        Side(right.batch + extra, rest, right.contracted),
+        tuple(after.index(before[i]) for i in axes.result_order),
+    )
 
 
 def convolution_places(x: Any, weight: Any, dimension_numbers: Any) -> dict[int, int]:

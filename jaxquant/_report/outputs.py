@@ -11,12 +11,12 @@ from jax import lax
 
 from jaxquant import _ranges, _usage
 from jaxquant._blocks import Shape
-from jaxquant._ops import choice, transforms
+from jaxquant._ops import choice
 from jaxquant._recipe import Recipe
 from jaxquant._report.versions import Coded, Version
 from jaxquant._tracing import replay, survey
 from jaxquant._tracing.gathers import Gather
-from jaxquant._tracing.sites import Convolution, Dot, Site
+from jaxquant._tracing.sites import Dot, Site
 from jaxquant._tracing.views import View
 
 _WEIGHT_ONLY = Recipe("int8")  # Products read the format from the codes.
@@ -91,7 +91,7 @@ class _Beside(replay.Replay):
         if rows.shape[2] == self.state[view.name].peaks.shape[1]:
             found["peaks"] = rows.max(1, initial=0)
         if inputs is not None:
-            x = _as_rounded(site, q)
+            x = site.transformed(q)
             outside = jnp.sum((x < inputs.low) | (x > inputs.high), dtype=jnp.float32)
             found |= {"inputs": jnp.full(count, float(x.size)), "clipped": jnp.full(count, outside)}
         self._add(view.name, layers, **found)
@@ -113,13 +113,3 @@ class _Beside(replay.Replay):
 def _energies(y: jax.Array, ours: jax.Array, count: int) -> dict[str, jax.Array]:
     y, ours = (array.astype(jnp.float32).reshape(count, -1) for array in (y, ours))
     return {"signal": jnp.sum(y**2, 1), "noise": jnp.sum((ours - y) ** 2, 1)}
-
-
-def _as_rounded(site: Site, q: Any) -> jax.Array:
-    """The input in the basis that its static range is in."""
-    places: dict[int, int] = {}
-    if isinstance(site, Dot):
-        places = transforms.product_places(q, site.contraction)
-    elif isinstance(site, Convolution):
-        places = transforms.convolution_places(site.x, q, site.equation.params["dimension_numbers"])
-    return transforms.split_off(site.x, q, places)[0]

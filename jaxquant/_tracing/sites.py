@@ -6,12 +6,11 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
 
 from jaxquant import _layer_products
 from jaxquant._contraction import Contraction, Side
-from jaxquant._ops import ragged
+from jaxquant._ops import ragged, transforms
 from jaxquant._ranges import Range
 from jaxquant._recipe import Recipe
 from jaxquant._tracing.views import View, bind
@@ -43,6 +42,10 @@ class Site:
         """The product as a layer with `recipe` computes it. See `_layer_products`."""
         raise NotImplementedError
 
+    def transformed(self, weight: Any) -> jax.Array:
+        """The input in the basis of the QTensor's codes, which is that of a static range."""
+        raise NotImplementedError
+
     def rows(self) -> jax.Array:
         """The input as (batch, tokens, K), by the view's batch and contracted axes in order."""
         raise NotImplementedError
@@ -70,16 +73,12 @@ class Dot(Site):
         self.axes = self.contraction.right
 
     def under(self, recipe: Recipe, inputs: Range | None, weight: Any) -> jax.Array:
-        left, right = self.contraction.left, self.axes
-        numbers = (left.contracted, right.contracted), (left.batch, right.batch)
-        order, options = self.contraction.result_order, dict(self.options)
-        if not self.at and (sharding := options["out_sharding"]) is not None:
-            spec = (*sharding.spec, *[None] * len(order))
-            spec = tuple(spec[axis] for axis in np.argsort(order))
-            options["out_sharding"] = sharding.update(spec=sharding.spec.update(partitions=spec))
-        x = self._float_input()
-        y = _layer_products.dot_general(recipe, inputs, x, weight, numbers, **options)
-        return y.transpose(order)
+        x, axes = self._float_input(), self.contraction
+        return _layer_products.contract(recipe, inputs, x, weight, axes, **self.options)
+
+    def transformed(self, weight: Any) -> jax.Array:
+        x, axes = transforms.widened(self._float_input(), weight, self.contraction)
+        return transforms.split_off(x, weight, transforms.product_places(weight, axes))[0]
 
     def rows(self) -> jax.Array:
         return self.contraction.left.flatten(self._float_input())
@@ -111,6 +110,10 @@ class Convolution(Site):
         groups = (self.equation.params[name] for name in self._GROUPS)
         arguments = (*self.geometry, numbers, *groups)
         return _layer_products.convolution(recipe, inputs, x, weight, *arguments, **self.options)
+
+    def transformed(self, weight: Any) -> jax.Array:
+        x, numbers = self._float_input(), self.equation.params["dimension_numbers"]
+        return transforms.split_off(x, weight, transforms.convolution_places(x, weight, numbers))[0]
 
     def rows(self) -> jax.Array:
         """Patches. Those of each group of channels count as tokens of their own."""
@@ -150,6 +153,9 @@ class RaggedDot(Site):
         x, sizes = self._float_input(), self.operands[2]
         options = self.options | {"group_offset": self.equation.params["group_offset"]}
         return _layer_products.ragged_dot(recipe, inputs, x, weight, sizes, **options)
+
+    def transformed(self, weight: Any) -> jax.Array:
+        return ragged.split_off(self._float_input(), weight, self.operands[2])[0]
 
     def rows(self) -> jax.Array:
         """All tokens, once. `owners` says whose they are."""
