@@ -1,7 +1,7 @@
 """The products of a layer under a recipe, for any framework.
 
 The weight is a QTensor in a frozen layer, and a `Master` in a prepared one. `inputs` is the range
-of the activations if their scale is static, and else None.
+of the activations if their scale is static, and else None. It may vary along their batch axes.
 """
 
 import dataclasses
@@ -214,7 +214,13 @@ def _input_scheme(
 ) -> tuple[Scheme, dict[str, Any]]:
     """With the arguments of `quantize` that a static range decides."""
     scheme = activation_scheme(recipe, x.shape, summed)
-    return scheme, {} if inputs is None else vars(_ranges.parameters(inputs, scheme))
+    if inputs is None:
+        return scheme, {}
+    if jnp.size(inputs.low) > 1:
+        shape = (1,) * (x.ndim - inputs.low.ndim) + inputs.low.shape
+        inputs = Range(inputs.low.reshape(shape), inputs.high.reshape(shape), None)
+        scheme = dataclasses.replace(scheme, block=tuple(None if n == 1 else 1 for n in shape))
+    return scheme, vars(_ranges.parameters(inputs, scheme))
 
 
 def _rounded(x: jax.Array, scheme: Scheme, given: dict[str, Any]) -> jax.Array:

@@ -9,17 +9,15 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxquant import _ranges, _usage
+from jaxquant import _usage
 from jaxquant._blocks import Shape
 from jaxquant._ops import choice
-from jaxquant._recipe import Recipe
+from jaxquant._ranges import Range
 from jaxquant._report.versions import Coded, Version
 from jaxquant._tracing import replay, survey
 from jaxquant._tracing.gathers import Gather
 from jaxquant._tracing.sites import Dot, Site
 from jaxquant._tracing.views import View
-
-_WEIGHT_ONLY = Recipe("int8")  # Products read the format from the codes.
 
 
 class Sums(NamedTuple):
@@ -79,8 +77,7 @@ class _Beside(replay.Replay):
     def product(self, site: Site) -> jax.Array:
         view, (index, ends) = site.view, site.view.beside
         y, q = site.in_float(view.master), view.value.astype(view.dtype)
-        inputs = ends and _ranges.Range(ends.low.min(), ends.high.max(), None)
-        ours = site.under(self.coded[view.name].recipe or _WEIGHT_ONLY, inputs, q)
+        ours = site.under(self.coded[view.name].recipe, ends, q)
 
         # Layers that are mapped along with their inputs are told apart. Others share their sums.
         batch = tuple(view.shape[axis] for axis in site.axes.batch) if isinstance(site, Dot) else ()
@@ -90,10 +87,9 @@ class _Beside(replay.Replay):
         rows = jnp.abs(site.rows()).astype(jnp.float32)
         if rows.shape[2] == self.state[view.name].peaks.shape[1]:
             found["peaks"] = rows.max(1, initial=0)
-        if inputs is not None:
-            x = site.transformed(q)
-            outside = jnp.sum((x < inputs.low) | (x > inputs.high), dtype=jnp.float32)
-            found |= {"inputs": jnp.full(count, float(x.size)), "clipped": jnp.full(count, outside)}
+        if ends is not None:
+            found["inputs"] = jnp.full(count, site.x.size / count)
+            found["clipped"] = _outside(site, ends, q).reshape(count, -1).sum(1)
         self._add(view.name, layers, **found)
         return y
 
@@ -113,3 +109,11 @@ class _Beside(replay.Replay):
 def _energies(y: jax.Array, ours: jax.Array, count: int) -> dict[str, jax.Array]:
     y, ours = (array.astype(jnp.float32).reshape(count, -1) for array in (y, ours))
     return {"signal": jnp.sum(y**2, 1), "noise": jnp.sum((ours - y) ** 2, 1)}
+
+
+def _outside(site: Site, ends: Range, q: Any) -> jax.Array:
+    """1 for each input that a static range clips, with a product's batch axes first."""
+    x, (low, high, _) = site.transformed(q), site.range_of(ends)
+    copies = tuple(range(x.ndim - site.x.ndim))
+    outside = jnp.mean((x < low) | (x > high), copies, jnp.float32)
+    return outside.transpose(site.contraction.left.order) if isinstance(site, Dot) else outside

@@ -7,20 +7,17 @@ from typing import Any
 import jax
 from jax import lax
 
-from jaxquant import _exact, _layer_products, _ranges, _trees, _usage
+from jaxquant import _exact, _layer_products, _trees, _usage
 from jaxquant._kernels import device
 from jaxquant._ops import choice
 from jaxquant._ops.dequantization import dequantize
 from jaxquant._qtensor import QTensor
-from jaxquant._recipe import Recipe
 from jaxquant._tracing import calls, replay
 from jaxquant._tracing.gathers import Gather
 from jaxquant._tracing.sites import Site
 from jaxquant._tracing.views import View
 from jaxquant._trees import PreparedWeight, ServedWeight, Weight
 from jaxquant._weights import Learned, Master
-
-_WEIGHT_ONLY = Recipe("int8")  # Products read the format from the codes.
 
 
 def fuse(fn: Callable[..., Any], *, strict: bool = False) -> Callable[..., Any]:
@@ -183,9 +180,8 @@ class _Fuser(replay.Replay):
         weight = view.value.astype(view.dtype)
         if view.master is not None:
             weight = _layer_products.Coded(view.master, weight)
-        inputs = view.beside and _ranges.Range(view.beside.low.min(), view.beside.high.max(), None)
         with _usage.named(view.name), _usage.under(recipe):
-            return site.under(recipe or _WEIGHT_ONLY, inputs, weight).astype(site.dtype)
+            return site.under(recipe, view.beside, weight).astype(site.dtype)
 
     def lookup(self, view: View, gather: Gather) -> jax.Array:
         if view.master is not None:

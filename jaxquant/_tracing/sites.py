@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from jaxquant import _layer_products
@@ -14,6 +15,8 @@ from jaxquant._ops import ragged, transforms
 from jaxquant._ranges import Range
 from jaxquant._recipe import Recipe
 from jaxquant._tracing.views import View, bind
+
+_WEIGHT_ONLY = Recipe("int8")  # Products read the format from the codes.
 
 
 class Site:
@@ -38,8 +41,15 @@ class Site:
         operands[self.at] = weight.astype(self.view.dtype)
         return bind(self.equation, *operands)
 
-    def under(self, recipe: Recipe, inputs: Range | None, weight: Any) -> jax.Array:
-        """The product as a layer with `recipe` computes it. See `_layer_products`."""
+    def under(self, recipe: Recipe | None, ends: Range | None, weight: Any) -> jax.Array:
+        """The product as a layer computes it. `ends` is a static range beside the view."""
+        return self._multiply(recipe or _WEIGHT_ONLY, ends and self.range_of(ends), weight)
+
+    def range_of(self, ends: Range) -> Range:
+        """From a range that broadcasts against the view, one that does against the input."""
+        return Range(ends.low.min(), ends.high.max(), None)
+
+    def _multiply(self, recipe: Recipe, inputs: Range | None, weight: Any) -> jax.Array:
         raise NotImplementedError
 
     def transformed(self, weight: Any) -> jax.Array:
@@ -72,7 +82,20 @@ class Dot(Site):
         self.contraction = given if at else given.swapped()
         self.axes = self.contraction.right
 
-    def under(self, recipe: Recipe, inputs: Range | None, weight: Any) -> jax.Array:
+    def range_of(self, ends: Range) -> Range:
+        """Layers that are mapped along with their inputs keep their own."""
+        left, batch = self.contraction.left, self.axes.batch
+        shape = [ends.low.shape[axis] for axis in batch]
+        if math.prod(shape) == 1:
+            return super().range_of(ends)
+        shape += [1] * len(left.free + left.contracted)
+        others = tuple(range(len(batch), len(self.axes.order)))
+        low, high = (end.transpose(self.axes.order) for end in ends[:2])
+        both = low.min(others), high.max(others)
+        low, high = (end.reshape(shape).transpose(np.argsort(left.order)) for end in both)
+        return Range(low, high, None)
+
+    def _multiply(self, recipe: Recipe, inputs: Range | None, weight: Any) -> jax.Array:
         x, axes = self._float_input(), self.contraction
         return _layer_products.contract(recipe, inputs, x, weight, axes, **self.options)
 
@@ -100,7 +123,7 @@ class Convolution(Site):
         self.axes = Side((), numbers.rhs_spec[:1], numbers.rhs_spec[1:])
         self.geometry = [equation.params[name] for name in self._GEOMETRY]
 
-    def under(self, recipe: Recipe, inputs: Range | None, weight: Any) -> jax.Array:
+    def _multiply(self, recipe: Recipe, inputs: Range | None, weight: Any) -> jax.Array:
         x, numbers = self._float_input(), self.equation.params["dimension_numbers"]
         if numbers.lhs_spec[0]:  # Each example gets a scale, so they have to come first.
             x, numbers = (
@@ -149,7 +172,7 @@ class RaggedDot(Site):
         if not at or form != (((1,), (1,)), ((), ()), (0,), (0,), [2, 3, 1]):
             raise ValueError("ragged_dot_general uses it otherwise than lax.ragged_dot does")
 
-    def under(self, recipe: Recipe, inputs: Range | None, weight: Any) -> jax.Array:
+    def _multiply(self, recipe: Recipe, inputs: Range | None, weight: Any) -> jax.Array:
         x, sizes = self._float_input(), self.operands[2]
         options = self.options | {"group_offset": self.equation.params["group_offset"]}
         return _layer_products.ragged_dot(recipe, inputs, x, weight, sizes, **options)

@@ -48,3 +48,21 @@ def test_an_input_that_all_experts_share_is_too():
 def test_a_static_range_in_another_basis_is_refused():
     with pytest.raises(ValueError, match="argument 0: its static range is for inputs in the basis"):
         jq.fuse(lambda w: X[:, :8] @ w[0].T)(SMOOTHED)
+
+
+def test_mapped_layers_keep_their_own_static_ranges():
+    sizes = np.float32([1, 64, 4096])[:, None, None]
+    served = ServedWeight(CODES, -ENDS * sizes, ENDS * sizes, STATIC)
+    x = X * GAINS[:, None] * sizes
+
+    def mapped(w):
+        return jax.vmap(jnp.matmul, (1, 0))(x.swapaxes(0, 1), w)
+
+    expected = by_hand(np.tile(np.arange(3), (6, 1))).swapaxes(0, 1)
+    np.testing.assert_allclose(jq.fuse(mapped)(served) / sizes, expected, atol=1e-5)
+
+    served = ServedWeight(CODES, served.low / 2, served.high / 2, STATIC)
+    report = jq.report(jq.dequantize(CODES), served, [0], forward=lambda w, _: mapped(w))
+    shares = {record["name"]: record["inputs_clipped"] for record in report.records()}
+    outside = (abs(x) > served.high).mean((1, 2))
+    assert [shares[f"params[{i}]"] for i in range(3)] == pytest.approx(outside)
