@@ -2,6 +2,7 @@
 
 python examples/quantize_llama.py
 python examples/quantize_llama.py --model path/to/checkpoint --recipe w4a16 nf4 --text book.txt
+python examples/quantize_llama.py --recipe w4a16 --method rtn auto
 python examples/quantize_llama.py --recipe w4a16 --save small
 python examples/quantize_llama.py --load small/w4a16.safetensors model-Q4_0.gguf path/to/gptq
 python examples/quantize_llama.py --model model-Q4_0.gguf
@@ -9,6 +10,7 @@ python examples/quantize_llama.py --model model-Q4_0.gguf
 
 import argparse
 import dataclasses
+import itertools
 import os
 import tempfile
 import textwrap
@@ -57,6 +59,13 @@ def compare(args: argparse.Namespace) -> list[Result]:
             args.save.mkdir(parents=True, exist_ok=True)
     tokenizer = Tokenizer(args.model)
     tokens = first_tokens(tokenizer, text, args.tokens, text_name)
+    window = min(WINDOW, config.max_position_embeddings)
+    data = None
+    if set(args.method) - {"rtn", "hqq"}:
+        rest = first_tokens(tokenizer, text, args.tokens + args.calibration, text_name)[
+            args.tokens :
+        ]
+        data = calibration_batches(rest, window, tokenizer.start, text_name)
     prompt = tokenizer.prompt(args.prompt)
     if not 0 < len(prompt) <= config.max_position_embeddings - args.new_tokens:
         raise TextError(
@@ -75,7 +84,6 @@ def compare(args: argparse.Namespace) -> list[Result]:
     print(f"Prompt: {args.prompt}\n", flush=True)
 
     progress(f"Running the {dtype} model over the text")
-    window = min(WINDOW, config.max_position_embeddings)
     scorer = Scorer(model, tokens, window=window, start=tokenizer.start)
 
     def measure(name: str, model: Llama) -> Result:
@@ -115,9 +123,12 @@ def compare(args: argparse.Namespace) -> list[Result]:
         results = [measure(name, model if args.save is None else reloaded(name, model))]
     else:
         results = [measure(dtype, model)]
-    for name in args.recipe or ([] if imported or args.load else DEFAULT_RECIPES):
+    recipes = args.recipe or ([] if imported or args.load else DEFAULT_RECIPES)
+    for recipe, method in itertools.product(recipes, args.method):
+        name = recipe if method == "rtn" else f"{recipe}-{method}"
         progress(f"Quantizing to {name}")
-        results.append(measure(name, reloaded(name, jq.nnx.quantize_model(model, name))))
+        rule = jq.Recipe.named(recipe, method=method)
+        results.append(measure(name, reloaded(name, jq.nnx.quantize_model(model, rule, data=data))))
     return results + [measure(short_name(source), load(source)) for source in args.load]
 
 
@@ -151,6 +162,20 @@ def first_tokens(tokenizer: Tokenizer, text: str, count: int, name: str) -> list
             "Give a longer text."
         )
     return tokens
+
+
+def calibration_batches(
+    tokens: list[int], window: int, start: list[int], name: str
+) -> list[jax.Array]:
+    """Windows of one length, so that one compilation serves them all."""
+    if len(tokens) < MIN_TOKENS:
+        raise TextError(
+            f"{name} leaves {len(tokens)} tokens to calibrate on after those that are scored, and "
+            f"{MIN_TOKENS} are needed. Give a longer text, or lower --tokens."
+        )
+    size = min(window - len(start), len(tokens))
+    firsts = range(0, len(tokens) - size + 1, size)
+    return [jnp.array([start + tokens[first : first + size]]) for first in firsts]
 
 
 def table(results: Sequence[Result]) -> str:
@@ -189,6 +214,14 @@ def parse_arguments(argv: Sequence[str] | None = None) -> argparse.Namespace:
         **several,
     )
     parser.add_argument(
+        "--method",
+        choices=["rtn", "hqq", "gptq", "awq", "smoothquant", "auto"],
+        help="how each recipe's codes are chosen (default: rtn, which rounds to the nearest)",
+        **several,
+    )
+    meaning = "a method reads this many tokens, which follow those that are scored"
+    command.add_count(parser, "--calibration", meaning, 4096, MIN_TOKENS)
+    parser.add_argument(
         "--save",
         type=lambda folder: Path(os.path.expanduser(folder)),
         metavar="FOLDER",
@@ -216,6 +249,7 @@ def parse_arguments(argv: Sequence[str] | None = None) -> argparse.Namespace:
     )
     args = parser.parse_args(argv)
     args.recipe = list(dict.fromkeys(args.recipe))
+    args.method = list(dict.fromkeys(args.method or ["rtn"]))
     return args
 
 

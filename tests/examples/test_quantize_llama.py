@@ -28,11 +28,21 @@ def test_end_to_end(checkpoint, capsys, tied, options, names):
     assert output.count("Paths that") == len(names) - 1
 
 
+@pytest.mark.slow
+def test_a_method_calibrates_on_other_tokens_and_survives_the_file(checkpoint, capsys):
+    options = ["--scan", "--recipe", "w4a16", "--method", "rtn", "auto", "--calibration", "1024"]
+    quantize_llama.main(["--model", str(checkpoint(num_hidden_layers=1)), *QUICK, *options])
+    plain, better = (line.split() for line in capsys.readouterr().out.splitlines()[-2:])
+    assert (plain[0], better[0]) == ("w4a16", "w4a16-auto")
+    assert float(better[4]) < float(plain[4])
+
+
 # Here the model is the default hub name, and any download fails the test.
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
         (["--recipe", "w8a16", "w4a61"], "w4a61"),
+        (["--method", "best"], "gptq"),
         (["--tokens", "3"], "at least 16"),
         (["--new-tokens", "many"], "whole number"),
         (["--dtype", "int8"], "bfloat16"),
