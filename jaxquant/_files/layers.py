@@ -61,7 +61,8 @@ def restore(
     # All NNX objects are copied at once, so that ties between them are kept.
     with _copying.to_change(nnx.List(filter(_slots.is_nnx, leaves))) as objects:
         copies = iter(objects)
-        copy = structure.unflatten(next(copies) if _slots.is_nnx(x) else x for x in leaves)
+        leaves = [next(copies) if _slots.is_nnx(x) else x for x in leaves]
+        copy = jax.tree.unflatten(structure, leaves)
         frozen = _apply(Slots(copy), {p: r for p, r in records.items() if p not in direct_paths})
         slots = Slots(copy)
         own = direct.fold(slots) if direct_paths else []

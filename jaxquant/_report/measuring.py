@@ -173,7 +173,7 @@ def _end_to_end(expected: Any, actual: Any, logits: bool) -> jax.Array:
     total = jnp.zeros(4, jnp.float32)
     for y, ours in pairs:
         masked = jnp.isneginf(y) & jnp.isneginf(ours)  # As are the logits of forbidden tokens.
-        terms = [jnp.where(masked, 0, y) ** 2, jnp.where(masked, 0, ours - y) ** 2, 0.0, 0.0]
+        terms: list[Any] = [jnp.where(masked, 0, own) ** 2 for own in (y, ours - y)] + [0.0, 0.0]
         if logits:
             p, q = jax.nn.log_softmax(y), jax.nn.log_softmax(ours)
             terms[2:] = jnp.where(masked, 0, jnp.exp(p) * (p - q)), float(math.prod(y.shape[:-1]))
@@ -195,9 +195,7 @@ def _measured(
     """One for each layer of the stack. They share its bytes, to the last one."""
     count, q = math.prod(stack), coded.codes
     for i, index in enumerate(np.ndindex(stack)):
-        fit = jax.device_get(
-            weights.fit(array[index], q[index]) if index else weights.fit(array, q)
-        )
+        fit = jax.device_get(weights.fit(array, q, index))
         own = Sums(*(field[i] for field in sums))
         shape = whole.shape[len(stack) :]
         layer = dataclasses.replace(

@@ -11,7 +11,7 @@ from jax import lax
 
 from jaxquant import _usage
 from jaxquant._blocks import Shape
-from jaxquant._ops import choice
+from jaxquant._ops import choice, meshes
 from jaxquant._ranges import Range
 from jaxquant._report.versions import Coded, Version
 from jaxquant._tracing import replay, survey
@@ -83,7 +83,7 @@ class _Beside(replay.Replay):
         batch = tuple(view.shape[axis] for axis in site.axes.batch) if isinstance(site, Dot) else ()
         index, count = index.transpose(site.axes.order), math.prod(batch)
         layers = jnp.broadcast_to(index, batch + index.shape[len(batch) :]).reshape(count, -1)
-        found = _energies(y, ours, count)
+        found, site = _energies(y, ours, count), site.replicated()
         rows = jnp.abs(site.rows()).astype(jnp.float32)
         if rows.shape[2] == self.state[view.name].peaks.shape[1]:
             found["peaks"] = rows.max(1, initial=0)
@@ -107,8 +107,14 @@ class _Beside(replay.Replay):
 
 
 def _energies(y: jax.Array, ours: jax.Array, count: int) -> dict[str, jax.Array]:
-    y, ours = (array.astype(jnp.float32).reshape(count, -1) for array in (y, ours))
-    return {"signal": jnp.sum(y**2, 1), "noise": jnp.sum((ours - y) ** 2, 1)}
+    """For each of `count` entries along the leading axes."""
+    y, ours = y.astype(jnp.float32), ours.astype(jnp.float32)
+
+    def sums(squares: jax.Array) -> jax.Array:
+        return squares.reshape(count, -1).sum(1)
+
+    squares = {"signal": y**2, "noise": (ours - y) ** 2}
+    return {field: meshes.left_to_xla(sums, jax.P, own) for field, own in squares.items()}
 
 
 def _outside(site: Site, ends: Range, q: Any) -> jax.Array:

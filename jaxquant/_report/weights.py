@@ -9,6 +9,7 @@ import numpy as np
 
 from jaxquant import _blocks, _codec, _transform
 from jaxquant._formats import Format
+from jaxquant._ops import meshes
 from jaxquant._ops.dequantization import dequantize
 from jaxquant._parts import effective_scale
 from jaxquant._qtensor import QTensor, parts_of
@@ -43,7 +44,14 @@ def edges(fmt: Format) -> np.ndarray:
 
 
 @jax.jit
-def fit(weight: jax.Array, q: QTensor) -> Fit:
+def fit(weight: jax.Array, q: QTensor, index: tuple[int, ...]) -> Fit:
+    """Of the layer at `index` in a stack."""
+    return meshes.left_to_xla(_fit, jax.P, weight, q, index)
+
+
+def _fit(weight: jax.Array, q: QTensor, index: tuple[int, ...]) -> Fit:
+    if index:
+        weight, q = weight[index], q[index]
     weight, fmt = weight.astype(jnp.float32), format_of(q.scheme)
     noise = jnp.sum((dequantize(q, jnp.float32, implementation="xla") - weight) ** 2)
     values, steps = _in_steps(weight, q), grid(fmt)

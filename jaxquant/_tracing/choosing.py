@@ -58,13 +58,14 @@ def choose(
     jobs |= {name: _informed(name, jobs[name], found) for name, found in informed.items()}
     _warn_of_gaps(informed)
     # The jobs alone hold the Gram matrices from here on, so that each is freed after its use.
-    informed = {
+    static = {
         name: found._replace(value=found.value._replace(gram=None))
         for name, found in informed.items()
         if found is not None and plans[name].recipe.static
     }
+    del informed
     codes = dict(running.quantize_all(jobs))
-    for name, found in informed.items():
+    for name, found in static.items():
         ranges[name] = observing.as_range(name, _as_transformed(found, codes[name], plans[name]))
     return {name: Choice(codes[name], ranges.get(name)) for name in plans}
 

@@ -14,6 +14,7 @@ from jax.extend import core
 from jax.sharding import PartitionSpec
 
 from jaxquant import _transform
+from jaxquant._ops import meshes
 from jaxquant._qtensor import QTensor, parts_of
 from jaxquant._tracing import views
 from jaxquant._tracing.views import View
@@ -247,7 +248,7 @@ def _shard_map(replay: Replay, equation: Any, operands: list[Any]) -> list[Any]:
 
 
 def _shards(
-    replay: Replay, mapped: Callable[..., Any], value: Any, spec: PartitionSpec
+    replay: Replay, mapped: functools.partial[Any], value: Any, spec: PartitionSpec
 ) -> tuple[Any, Any, Callable[[Any, Any], Any]]:
     """The arrays to map for `value`, their specs, and the function from shards to a shard of it."""
     if not isinstance(value, View):
@@ -261,10 +262,17 @@ def _shards(
         error = ValueError(f"shard_map's {spec} cuts it inside a block, a byte or a transform")
         return _shards(replay, mapped, replay.give_up(value, error), spec)
 
-    # What is not split is closed over, so that a NumPy array stays one.
+    # A NumPy array that is not split is closed over, so that it stays one.
     beside, tree = jax.tree.flatten(value.beside)
-    own_specs = [own if any(own) else None for own in jax.tree.leaves(specs[2])]
-    parts = [None if own is None else leaf for leaf, own in zip(beside, own_specs, strict=True)]
+    mesh = mapped.keywords["mesh"].abstract_mesh
+    own_specs = [
+        own if any(own) or isinstance(leaf, jax.Array) else None
+        for leaf, own in zip(beside, jax.tree.leaves(specs[2]), strict=True)
+    ]
+    parts = [
+        None if own is None else _split_by(own, leaf, mesh)
+        for leaf, own in zip(beside, own_specs, strict=True)
+    ]
     split = tuple(
         (name, tuple(i for i, leaf in enumerate(beside) if leaf.shape[axis] != 1))
         for axis, names in enumerate(spec)
@@ -280,6 +288,13 @@ def _shards(
         return views.varying(view, like.manual_axis_type.varying)
 
     return (value.value, value.master, parts), (*specs[:2], own_specs), shard
+
+
+def _split_by(spec: PartitionSpec, array: Any, mesh: Any) -> Any:
+    """On explicit axes `shard_map` splits nothing itself, and what is beside a weight is whole."""
+    split = meshes.as_split(spec, array.ndim)
+    explicit = tuple(tuple(n for n in names if n in mesh.explicit_axes) for names in split)
+    return meshes.reshard(array, meshes.as_spec(explicit), mesh) if any(explicit) else array
 
 
 RULES: dict[str, Callable[[Replay, Any, list[Any]], list[Any]]] = {

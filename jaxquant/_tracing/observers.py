@@ -13,10 +13,9 @@ from jax import lax
 
 from jaxquant._blocks import Shape
 from jaxquant._contraction import Axes
-from jaxquant._ops import meshes
 from jaxquant._tracing import replay, survey
 from jaxquant._tracing.sites import Convolution, RaggedDot, Site
-from jaxquant._tracing.views import Same, View
+from jaxquant._tracing.views import Same
 from jaxquant._weights import Plan
 
 
@@ -201,7 +200,7 @@ class Observer(_Inputs):
 
     def _everywhere(self, site: Site, layout: Layout) -> tuple[jax.Array, Any, jax.Array]:
         """The rows of every device, their experts if they are ragged, and each batch's entries."""
-        site = type(site)(site.equation, list(map(_whole, site.operands)), site.at)
+        site = site.replicated()
         rows = site.rows() if layout.statistic.by_column else site.elements()
         ids = layout.flat_index(site, layout.entries)
         owners = site.owners() if isinstance(site, RaggedDot) else None
@@ -226,13 +225,6 @@ class Observer(_Inputs):
             if varies or not (checked or axis in halves):
                 rows, owners, ids = _gathered(rows, owners, ids, axis, checked)
         return rows, owners, ids
-
-
-def _whole(array: Any) -> Any:
-    """Replicated over explicit mesh axes, along which a statistic would have to say how it sums."""
-    if isinstance(array, View) or not any(jax.typeof(array).sharding.spec):
-        return array
-    return meshes.reshard(array, jax.P(), meshes.mesh_of(array))
 
 
 def _gathered(rows: Any, owners: Any, ids: Any, axis: Any, checked: bool) -> tuple[Any, Any, Any]:

@@ -11,12 +11,19 @@ from jax import lax
 
 from jaxquant import _layer_products
 from jaxquant._contraction import Contraction, Side
-from jaxquant._ops import ragged, transforms
+from jaxquant._ops import meshes, ragged, transforms
 from jaxquant._ranges import Range
 from jaxquant._recipe import Recipe
 from jaxquant._tracing.views import View, bind
 
 _WEIGHT_ONLY = Recipe("int8")  # Products read the format from the codes.
+
+
+def replicated(array: Any) -> Any:
+    """Whole along explicit mesh axes, along which a statistic would have to say how it sums."""
+    if isinstance(array, View) or not any(jax.typeof(array).sharding.spec):
+        return array
+    return meshes.reshard(array, jax.P(), meshes.mesh_of(array))
 
 
 class Site:
@@ -34,6 +41,10 @@ class Site:
             "preferred_element_type": self.dtype,
             "out_sharding": equation.params.get("out_sharding"),
         }
+
+    def replicated(self) -> "Site":
+        """For statistics of its input."""
+        return type(self)(self.equation, list(map(replicated, self.operands)), self.at)
 
     def in_float(self, weight: jax.Array) -> jax.Array:
         """The product as it was traced, with another array of the view's shape."""

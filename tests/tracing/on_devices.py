@@ -1,4 +1,4 @@
-"""`fuse`, the survey and observing on four CPU devices. test_observing.py runs this."""
+"""`fuse`, the survey, observing and reports on four CPU devices. test_observing.py runs this."""
 
 import jax
 
@@ -44,11 +44,21 @@ def explicit(p, x):
 def main():
     recipe = jq.Recipe("int4", group=32, activations="int8", static=True)
     expected, _ = check(lambda p, x: x @ p["w"], W, X, recipe)
-    for kind, fn in ((AxisType.Auto, by_row), (AxisType.Explicit, explicit)):
+    floats = np.asarray(X) @ np.asarray(W)
+    snr = 10 * np.log10((floats**2).sum() / ((expected - floats) ** 2).sum())
+    cases = (AxisType.Auto, by_row), (AxisType.Explicit, by_row), (AxisType.Explicit, explicit)
+    for kind, fn in cases:
         with jax.set_mesh(jax.make_mesh((2, 2), ("data", "model"), (kind,) * 2)):
             w, x = jax.device_put((W, X), (P("model"), P("data", "model")))
-            np.testing.assert_allclose(check(fn, w, x, recipe)[0], expected, atol=1e-5)
-            if fn is by_row:
+            y, small = check(fn, w, x, recipe)
+            np.testing.assert_allclose(y, expected, atol=1e-5)
+            if kind == AxisType.Explicit:
+                report = jq.report({"w": w}, small, [x], forward=fn)
+                found = report.snr, report.records()[0]["output_snr"]
+                # Under shard_map, a layer's output is each device's partial sum.
+                np.testing.assert_allclose(found[0], snr, atol=0.01)
+                np.testing.assert_allclose(found[1], snr, atol=0.01 if fn is explicit else 1)
+            else:
                 cut = {"w": jq.quantize(W, jq.Scheme("int8", (24, 1)))}
                 [use] = jq.explain(jq.fuse(fn), cut, x)
                 assert use.path == "dequantize" and "cuts it inside a block" in use.reason
