@@ -11,6 +11,8 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
+_GROUP_OF_MODE = {"lower": "slow", "interpret": "interpreted"}
+
 
 def pytest_addoption(parser):
     parser.addoption(
@@ -20,11 +22,11 @@ def pytest_addoption(parser):
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """The kernels' own interpreted cases take a third of the time, so they are a group apart."""
+    """Lowering or interpreting every case of the kernels takes too long for the quick group."""
     for item in items:
-        parameters = item.callspec.params if hasattr(item, "callspec") else {}
-        if item.path.parent.name == "kernels" and parameters.get("mode") == "interpret":
-            item.add_marker("interpreted")
+        mode = item.callspec.params.get("mode") if hasattr(item, "callspec") else None
+        if item.path.parent.name == "kernels" and mode in _GROUP_OF_MODE:
+            item.add_marker(_GROUP_OF_MODE[mode])
 
 
 def pytest_runtest_setup(item):

@@ -38,6 +38,7 @@ def test_a_method_that_needs_data_is_refused():
         jax.eval_shape(layer.init, jax.random.key(0), jnp.ones((1, 8)))
 
 
+@pytest.mark.slow
 def test_a_float_checkpoint_loads_trains_and_converts():
     model = Net(jq.Recipe("int4", symmetric=False, learn_scale=True, scale_dtype="bfloat16"))
     checkpoint, variables = (jax.jit(net.init)(KEY, X) for net in (Net(), model))

@@ -57,6 +57,7 @@ def test_importing_the_package_loads_no_flax():
     assert subprocess.run([sys.executable, "-c", code], cwd=ROOT).returncode == 0
 
 
+@pytest.mark.slow
 def test_docstring_examples():
     results = []
     for path in SOURCES:
@@ -67,6 +68,7 @@ def test_docstring_examples():
     assert not any(result.failed for result in results)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "page", [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))], ids=lambda path: path.name
 )

@@ -50,6 +50,7 @@ def full_precision():
         yield
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("scan", [False, True])
 def test_cache_equals_no_cache(checkpoint, scan):
     model = load_model(checkpoint(), scan=scan)
@@ -91,6 +92,7 @@ def test_config_fills_in_heads(checkpoint):
     assert (config.num_key_value_heads, config.head_dim) == (4, 16)
 
 
+@pytest.mark.slow
 def test_generation_is_greedy_and_traces_twice(checkpoint, monkeypatch):
     model, traced, original = load_model(checkpoint()), [], Llama.extend
 

@@ -6,6 +6,7 @@ from llama_checkpoint import load_model
 from llama_metrics import Scorer, tokens_per_second, true_bytes, weight_count
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("start", [[], [1]])
 def test_scores_match_a_token_by_token_sum(checkpoint, start):
     reference = load_model(checkpoint())

@@ -17,6 +17,7 @@ def check(result):
     assert result.residuals.float_weight_bytes == 0 < result.residuals.nbytes
 
 
+@pytest.mark.slow
 def test_end_to_end(checkpoint, tmp_path):
     folder, text = checkpoint(**SQUARE), tmp_path / "numbers.txt"
     text.write_text(" ".join(map(str, range(200))))

@@ -7,7 +7,9 @@ QUICK = ["--tokens", "100", "--prompt", "Hi", "--new-tokens", "3"]
 @pytest.mark.parametrize(
     ("tied", "options", "names"),
     [
-        (True, ["--dtype", "float32"], ["float32", "w8a16", "w4a16"]),
+        pytest.param(
+            True, ["--dtype", "float32"], ["float32", "w8a16", "w4a16"], marks=pytest.mark.slow
+        ),
         (False, ["--dtype", "bfloat16", "--scan", "--recipe", "w8a16"], ["bfloat16", "w8a16"]),
     ],
 )

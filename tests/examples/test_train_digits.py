@@ -6,6 +6,7 @@ import train_digits
 pytestmark = pytest.mark.filterwarnings("ignore:.*runs on XLA")
 
 
+@pytest.mark.slow
 def test_end_to_end(capsys):
     train_digits.main(["--bits", "2", "--seeds", "1", "--steps", "100"])
     summary = capsys.readouterr().out.splitlines()[-1]

@@ -49,6 +49,7 @@ def step(model, optimizer, x):
     optimizer.update(model, nnx.grad(lambda m: (m(x) ** 2).sum())(model))
 
 
+@pytest.mark.slow
 def test_training_goes_on_as_if_it_had_not_stopped(tmp_path):
     state = start()
     step(**state, x=X)

@@ -49,6 +49,7 @@ def inputs(q):
     return np.random.default_rng(0).normal(size=(8, q.shape[1])).astype(jnp.bfloat16)
 
 
+@pytest.mark.slow
 def test_every_weight_takes_the_kernel(weights):
     def model(weights):
         return [layer(jnp.ones((8, q.shape[1]), q.dtype), q) for q in weights.values()]

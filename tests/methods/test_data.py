@@ -88,6 +88,7 @@ DEGENERATE = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", ["gptq", "awq", "auto"])
 @pytest.mark.parametrize("kind", DEGENERATE)
 def test_a_singular_hessian_gives_a_sound_result(method, kind):

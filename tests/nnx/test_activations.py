@@ -63,6 +63,7 @@ def test_a_frozen_layer_multiplies_codes_and_saves_only_its_weight():
     assert sum(leaf.nbytes for leaf in jax.tree.leaves(pull)) <= small.kernel.nbytes
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("subscripts", ["tdh,hdf->ft", "tdx,hdf->thf"])
 def test_an_einsum_has_one_scale_for_each_token(subscripts):
     model = nnx.Einsum(subscripts, (2, 16, 8), rngs=nnx.Rngs(0))
@@ -89,6 +90,7 @@ def test_data_is_streamed_and_changes_nothing_else():
     assert not small.layers[0].use_running_average
 
 
+@pytest.mark.slow
 def test_each_layer_of_a_stack_has_its_own_range():
     model = Stack()
     prepared = jq.nnx.prepare(model, STATIC, data=[X])

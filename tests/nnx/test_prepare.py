@@ -37,6 +37,7 @@ def disturbed(model):
     return model
 
 
+@pytest.mark.slow
 def test_every_layer_converts_to_what_quantize_model_gives():
     model = Zoo()
     prepared = jq.nnx.prepare(model, "w4a16")
@@ -71,6 +72,7 @@ def test_an_embedding_is_looked_up_alike_before_and_after():
     testing.assert_equal(call(pickle.loads(pickle.dumps(prepared)), ids), call(prepared, ids))
 
 
+@pytest.mark.slow
 def test_a_masked_convolution():
     mask = np.random.default_rng(0).integers(0, 2, (3, 2, 4)).astype("f")
     options = {"mask": mask, "feature_group_count": 2, "padding": "CIRCULAR", "rngs": nnx.Rngs(0)}

@@ -34,6 +34,7 @@ def test_every_layer_computes_with_its_dequantized_weight(recipe):
     testing.assert_product(call(small, TOKENS), expected, tolerance=1e-5)
 
 
+@pytest.mark.slow
 @every_mode
 @pytest.mark.parametrize("recipe", ["w4a16", "w8a16"])
 def test_every_layer_reaches_the_kernel(mode, recipe):

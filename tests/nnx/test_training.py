@@ -34,6 +34,7 @@ def assert_near(actual, expected, tolerance):
         assert np.linalg.norm(a - b) < tolerance * np.linalg.norm(b)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("model", "recipe", "tolerance"),
     [
@@ -45,6 +46,7 @@ def test_gradients_are_the_float_ones_within_rounding(model, recipe, tolerance):
     assert_near(gradients(jq.nnx.prepare(model(), recipe), X), gradients(model(), X), tolerance)
 
 
+@pytest.mark.slow
 def test_linen_trains_what_it_serves():
     layer = jq.linen.Dense(8, recipe=INT8)
     variables = jax.jit(layer.init)(jax.random.key(0), X)

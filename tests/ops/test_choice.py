@@ -86,6 +86,7 @@ def test_a_weight_that_misses_the_kernels_warns_once(hopper):
     assert warning.filename == __file__
 
 
+@pytest.mark.slow
 @needs_interpreter
 def test_gradients_pass_through_a_kernel():
     q = weight()

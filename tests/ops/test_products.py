@@ -37,21 +37,29 @@ def contractions(draw, formats=strategies.formats, quantized=((0, 1), (1, 0), (1
     return *operands, tuple(zip(*roles, strict=True))
 
 
-@settings(max_examples=60)
-@given(contractions())
-def test_dot_general_matches_the_oracle(case):
-    a, b, numbers = case
-    y = jq.dot_general(a, b, numbers, "highest")
-    assert y.dtype == jnp.result_type(a.dtype, b.dtype)
-    testing.assert_product(y, oracle.dot_general(a, b, numbers))
+@pytest.mark.parametrize("examples", [8, pytest.param(60, marks=pytest.mark.slow)])
+def test_dot_general_matches_the_oracle(examples):
+    @settings(max_examples=examples)
+    @given(contractions())
+    def check(case):
+        a, b, numbers = case
+        y = jq.dot_general(a, b, numbers, "highest")
+        assert y.dtype == jnp.result_type(a.dtype, b.dtype)
+        testing.assert_product(y, oracle.dot_general(a, b, numbers))
+
+    check()
 
 
-@settings(max_examples=30)
-@given(contractions(st.sampled_from(strategies.INTEGER_FORMATS), quantized=((1, 1),)))
-def test_integer_operands_match_the_oracle_closely(case):
-    a, b, numbers = case
-    y = jq.dot_general(a, b, numbers, "highest", jnp.float32)
-    testing.assert_product(y, oracle.dot_general(a, b, numbers), tolerance=1e-5)
+@pytest.mark.parametrize("examples", [4, pytest.param(30, marks=pytest.mark.slow)])
+def test_integer_operands_match_the_oracle_closely(examples):
+    @settings(max_examples=examples)
+    @given(contractions(st.sampled_from(strategies.INTEGER_FORMATS), quantized=((1, 1),)))
+    def check(case):
+        a, b, numbers = case
+        y = jq.dot_general(a, b, numbers, "highest", jnp.float32)
+        testing.assert_product(y, oracle.dot_general(a, b, numbers), tolerance=1e-5)
+
+    check()
 
 
 @pytest.mark.parametrize("fmt", ["int8", "uint8", "int4", "int16", "uint16"])
@@ -75,6 +83,7 @@ def test_long_sums_do_not_overflow(scheme):
     testing.assert_close(ones @ ones, 140_000.0, rtol=1e-6)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("m", [1, 3])
 @pytest.mark.parametrize(
     "scheme",

@@ -43,6 +43,7 @@ for f in (integers, large):
 """
 
 
+@pytest.mark.slow
 def test_gradients_and_products_on_a_mesh():
     flags = {"JAX_PLATFORMS": "cpu", "XLA_FLAGS": "--xla_force_host_platform_device_count=2"}
     subprocess.run([sys.executable, "-c", ON_TWO_DEVICES], env=os.environ | flags, check=True)

@@ -91,6 +91,7 @@ def stack():
     return params, small, jq.report(params, small, [np.arange(4)], forward=scanned)
 
 
+@pytest.mark.slow
 def test_each_layer_of_a_stack_has_its_own_figures(stack):
     params, small, report = stack
     records = {record["name"]: record for record in report.records()}

@@ -28,7 +28,7 @@ def output_of(*arguments, **environment):
 @pytest.mark.parametrize(
     "group",
     [
-        "not (slow or interpreted)",
+        pytest.param("not (slow or interpreted)", marks=pytest.mark.slow),
         pytest.param("slow", marks=pytest.mark.slow),
         pytest.param("interpreted", marks=[pytest.mark.interpreted, needs_interpreter]),
     ],

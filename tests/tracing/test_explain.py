@@ -27,6 +27,7 @@ def test_each_weight_has_its_name_path_and_reason():
     assert len(explanation.summary().splitlines()) == 4
 
 
+@pytest.mark.slow
 def test_names_survive_scan_transposes_and_a_warm_jit_cache():
     stack, fixed = weight("int3", (3, 64, 64)), weight("int5")
 

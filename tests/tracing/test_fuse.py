@@ -239,6 +239,7 @@ class Linen(nn.Module):
         return blocks(name="blocks")(x, train)[0]
 
 
+@pytest.mark.slow
 def test_linen_keeps_its_collections_and_keys():
     model = Linen()
     variables = jax.jit(model.init)(jax.random.key(0), X)
