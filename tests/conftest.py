@@ -1,6 +1,11 @@
+import os
+
 import jax
 import pytest
 from hypothesis import HealthCheck, settings
+
+# The interpreter's warpgroups wait for each other on XLA's threads, which are otherwise one a core.
+os.environ.setdefault("PJRT_NPROC", str(max(16, os.cpu_count() or 0)))
 
 settings.register_profile(
     "seeded",

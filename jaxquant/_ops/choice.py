@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import os
 import threading
 import warnings
 from collections.abc import Callable, Iterator
@@ -21,6 +22,7 @@ _NAMES = get_args(Implementation.__value__)
 _current = jax.make_user_context("auto")
 _warned: set[object] = set()
 _interpreter = threading.Lock()
+_INTERPRETER_THREADS = 16
 
 
 @contextlib.contextmanager
@@ -84,6 +86,7 @@ def run[T](path: Implementation, xla: Callable[..., T], kernel: Callable[..., T]
 
     def on_kernel(*args: Any) -> T:
         if path == "interpret":
+            _warn_of_few_threads()
             call = functools.partial(kernel, interpret=True)
             result = _in_turn(call, *args) if mesh.size > 1 else call(*args)
         else:
@@ -95,6 +98,17 @@ def run[T](path: Implementation, xla: Callable[..., T], kernel: Callable[..., T]
     # Of the explicit axes, only those that `vmap` hides can be left by now.
     call = meshes.over_mapped_axes(on_kernel) if mesh.explicit_axes else on_kernel
     return lax.platform_dependent(*args, cuda=call, default=xla) if path == "auto" else call(*args)
+
+
+def _warn_of_few_threads() -> None:
+    """A waiting warpgroup holds one of XLA's threads, which the one that it waits for may need."""
+    threads = os.environ.get("PJRT_NPROC", "")
+    if (int(threads) if threads.isdecimal() else os.cpu_count() or 1) < _INTERPRETER_THREADS:
+        warn_once(
+            "threads",
+            "The interpreter may hang, since XLA has few threads on this machine. Set the "
+            f"environment variable PJRT_NPROC={_INTERPRETER_THREADS} before JAX starts.",
+        )
 
 
 def _in_turn[T](interpreted: Callable[..., T], *args: Any) -> T:

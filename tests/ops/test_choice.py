@@ -93,3 +93,14 @@ def test_gradients_pass_through_a_kernel():
     with jq.implementation("interpret"):
         dx = jax.grad(lambda x: (x @ q).sum())(jnp.asarray(X))
     testing.assert_product(dx, testing.oracle.matmul(jnp.ones((2, 16)), q.T))
+
+
+@needs_interpreter
+def test_the_interpreter_warns_where_it_could_run_out_of_threads(monkeypatch):
+    monkeypatch.setenv("PJRT_NPROC", "2")
+    x, q = (
+        jnp.ones((3, 96), jnp.bfloat16),
+        jq.quantize(jnp.ones((96, 56)), jq.Scheme("int8", (None, 1))),
+    )
+    with pytest.warns(UserWarning, match="PJRT_NPROC=16"):
+        jax.eval_shape(lambda x: jq.matmul(x, q, implementation="interpret"), x)

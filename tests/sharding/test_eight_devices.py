@@ -36,7 +36,9 @@ def output_of(*arguments, **environment):
 )
 def test_on_eight_devices(group):
     arguments = "-m", "pytest", "-q", "-p", "no:cacheprovider", "-m", group, *CASES
-    assert " passed" in output_of(*arguments, JAX_PLATFORMS="cpu", JAX_NUM_CPU_DEVICES="8")
+    assert " passed" in output_of(
+        *arguments, JAX_PLATFORMS="cpu", JAX_NUM_CPU_DEVICES="8", PYTEST_ADDOPTS=""
+    )
 
 
 @pytest.mark.slow
