@@ -48,7 +48,7 @@ CASES = sorted(
         *_cases(4096, 14336, (4096,), "int8 x int8 alone", "fp8 x fp8 alone", peers=True),
         *_cases(14336, 4096, (1, 16), "int4", "int8", peers=True),
         *_cases(14336, 4096, (16,), "int4 affine"),
-        *_cases(14336, 4096, (384, 640), "int4", "int8"),
+        *_cases(14336, 4096, (256, 384, 640), "int4", "int8"),
         *_cases(4096, 4096, (1, 16, 640), "int4", "int8"),
         *_cases(8192, 28672, (1, 16), "int4"),
         *_cases(8192, 28672, (2048,), "int4", "int8"),
