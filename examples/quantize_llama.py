@@ -78,6 +78,8 @@ def compare(args: argparse.Namespace) -> list[Result]:
     model = load_model(args.model, dtype=dtype, scan=args.scan)
     if imported := is_quantized(model):
         command.refuse_recipe(args)
+        if args.method != ["rtn"]:
+            raise CheckpointError(f"{args.model} is quantized already. Leave --method out.")
     weights = weight_count(model)
     print(f"{args.model}: {weights:,} weights, {dtype} on {jax.devices()[0].device_kind}")
     print(f"Text: {len(tokens):,} tokens of {text_name}")
@@ -249,6 +251,8 @@ def parse_arguments(argv: Sequence[str] | None = None) -> argparse.Namespace:
     )
     args = parser.parse_args(argv)
     args.recipe = list(dict.fromkeys(args.recipe))
+    if args.method and args.load and not args.recipe:
+        parser.error("--method chooses the codes of a --recipe, and --load has its own. Add one.")
     args.method = list(dict.fromkeys(args.method or ["rtn"]))
     return args
 

@@ -45,6 +45,7 @@ def test_a_method_calibrates_on_other_tokens_and_survives_the_file(checkpoint, c
     [
         (["--recipe", "w8a16", "w4a61"], "w4a61"),
         (["--method", "best"], "gptq"),
+        (["--method", "awq", "--load", "small.safetensors"], "codes of a --recipe"),
         (["--tokens", "3"], "at least 16"),
         (["--new-tokens", "many"], "whole number"),
         (["--dtype", "int8"], "bfloat16"),
