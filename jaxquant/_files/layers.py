@@ -115,7 +115,7 @@ def _check_codes(slots: Slots, found: dict[Slot, Entry], frozen: list[Weight]) -
         elif id(slot.variable) in owned and is_weight(entry.value) and not is_weight(slot.value):
             raise ValueError(
                 f"{slot.name}: it was saved without its layer, so its recipe is not known. Pass a "
-                "quantized model as like, or load without like and call jq.nnx.load_weights."
+                "like that is quantized as the saved model was. That may be abstract."
             )
 
 

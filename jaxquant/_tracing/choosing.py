@@ -47,6 +47,15 @@ def choose(
                 wanted[name] = plan, Statistic(statistic, statistics.merge)
             elif plan.recipe.static:
                 wanted[name] = plan, observing.EXTREMES
+    if data is not None and (name := next((n for n in wanted if _has_no_values(arrays[n])), None)):
+        if frozen or isinstance(arrays[name], jax.core.Tracer):
+            raise TypeError(
+                f"{name}: static=True runs the model on data, and this weight is abstract or "
+                "traced. Pass real weights, outside jit. For an outline to load into, use the "
+                "abstract float model, or prepare that outside eval_shape."
+            )
+        empty = observing.empty_ranges(fn, arrays, wanted, data)
+        return {name: Choice(None, empty.get(name)) for name in plans}
     seen = observing.observe(fn, arrays, wanted, data) if wanted and data is not None else {}
     seen = {name: found for name, found in seen.items() if found is not None or name not in tables}
     informed = {name: seen.pop(name) for name in list(seen) if running.statistic_of(plans[name])}
@@ -70,6 +79,10 @@ def choose(
     return {name: Choice(codes[name], ranges.get(name)) for name in plans}
 
 
+def _has_no_values(weight: Any) -> bool:
+    return isinstance(weight, jax.ShapeDtypeStruct | jax.core.Tracer)
+
+
 def _require_values(weight: Any, plan: Plan, data: Any) -> None:
     method = f"method={plan.recipe.method!r}"
     if data is None:
@@ -77,7 +90,7 @@ def _require_values(weight: Any, plan: Plan, data: Any) -> None:
             f"{method} needs data=, an iterable of batches that are like the model's real inputs. "
             'Without any, use method="hqq".'
         )
-    if isinstance(weight, jax.ShapeDtypeStruct | jax.core.Tracer):
+    if _has_no_values(weight):
         raise TypeError(
             f"{method} needs the weight's values, and it is abstract or traced. Quantize the real "
             "model, outside jit and eval_shape. jq.load(path, like=) takes an abstract float model."

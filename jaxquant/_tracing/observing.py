@@ -99,6 +99,22 @@ def observe(
     return {name: found and found._replace(along=along[name]) for name, found in results.items()}
 
 
+def empty_ranges(
+    fn: Function,
+    arrays: Arrays,
+    wanted: Mapping[str, tuple[Plan, Statistic]],
+    data: Iterable[Any],
+) -> dict[str, Range]:
+    """For abstract weights: ranges of the shapes that `data` would give real ones."""
+
+    def counts(packed: calls.Packed) -> dict[str, Any]:
+        own, batch = packed.tree()
+        return {n: found.tokens for n, found in observe(fn, own, wanted, [batch]).items() if found}
+
+    shapes = jax.eval_shape(counts, calls.Packed.of((dict(arrays), batches(data)[0])))
+    return {name: _ranges.empty((), count.shape) for name, count in shapes.items()}
+
+
 def _extremes(x: jax.Array) -> jax.Array:
     low, high, _ = _ranges.of_batch(x)
     return jnp.stack([-low, high])

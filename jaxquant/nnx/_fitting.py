@@ -15,14 +15,31 @@ from jaxquant._recipe import Recipe
 from jaxquant._weights import Plan
 
 
-def nearest_recipe(q: QTensor, plan: Plan) -> Recipe:
-    """The recipe that comes nearest to `q`, for a layer that leaves its input float."""
+def recipe_for(q: QTensor, plan: Plan, wanted: Recipe | None) -> Recipe:
+    """The recipe that comes nearest to `q`, and treats the input as `wanted` does."""
     block = _blocks.per_axis(q.scheme.block, q.shape)[q.ndim - len(plan.shape) :]
-    sizes = [block[axis] for axis in plan.axes.contracted]
-    whole = [block[axis] or plan.shape[axis] for axis in plan.axes.contracted]
-    group = math.prod(whole) if any(sizes) else None
+    scheme = dataclasses.replace(q.scheme, block=block)
+    if wanted is not None:
+        own = dataclasses.replace(plan, recipe=wanted).scheme
+        if dataclasses.replace(own, block=_blocks.per_axis(own.block, plan.shape)) == scheme:
+            return wanted
+    inputs, outputs = (
+        math.prod(block[axis] or plan.shape[axis] for axis in axes)
+        for axes in (plan.axes.contracted, plan.axes.free)
+    )
+    wanted = wanted or Recipe(scheme.format)
+    # Tiles also say how a quantized input is blocked, so there they are not ours to choose.
+    tiles = wanted.block if wanted.activations else (inputs, outputs) if outputs > 1 else None
+    grouped = tiles is None and any(block[axis] for axis in plan.axes.contracted)
     return Recipe(
-        q.scheme.format, group=group, symmetric=q.scheme.symmetric, scale_dtype=q.scale.dtype
+        scheme.format,
+        group=inputs if grouped else None,
+        block=tiles,
+        symmetric=scheme.symmetric,
+        narrow=scheme.narrow,
+        scale_dtype=q.scale.dtype,
+        activations=wanted.activations,
+        static=wanted.static,
     )
 
 

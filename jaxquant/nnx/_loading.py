@@ -96,7 +96,7 @@ def load_weights[M: nnx.Module](
             rule = min(matching, key=lambda rule: rule.rank, default=None)
             present = next((own[path] for path in weight.paths if path in own), None)
             with _usage.named(weight.name):
-                if not state and not scales.keys() & weight.paths:
+                if not _has_new_range(weight, present, state) and not scales.keys() & weight.paths:
                     _check_basis(weight, given[slot], present, rule)
                 by_methods = weight.name in read or weight.obstacle == _selection.SHARED
                 if weight.layers and present is None and not by_methods:
@@ -247,6 +247,14 @@ def _seed(slot: Slot, slots: Slots) -> jax.Array:
     return jax.random.split(jax.random.key(slots.slots.index(slot), dtype=like.dtype), like.shape)
 
 
+def _has_new_range(weight: Weight, present: Any, state: list[Slot]) -> bool:
+    """Whether the static range of each product by `weight` was among what was loaded."""
+    hooks = [_layers.hook_of(layer) for layer, _ in weight.layers if _layers.is_hooked(layer)]
+    running = [_hooks.contents(hook)[2] for hook in hooks]
+    ranges = [own.current() for own in running if own] + [getattr(present, "inputs", None)]
+    return all(any(own.high is slot.value for slot in state) for own in ranges if own)
+
+
 def _check_basis(weight: Weight, q: QTensor, present: Any, rule: _recipe.Rule | None) -> None:
     """A static range is that of the transformed input, so it holds for one transform only."""
     old, own = weight.variable.get_raw_value(), _recipe_of(weight, present)
@@ -279,7 +287,7 @@ def _take_codes(
     stack = plan.stack_of(q)
     q = _fitting.laid_out(q, plan)
     recipe = _recipe_of(weight, None) if rule is None else rule.recipe
-    recipe = recipe or _fitting.nearest_recipe(q, plan)
+    recipe = _fitting.recipe_for(q, plan, recipe)
     given = [scales.pop(path) for path in weight.paths if recipe.static and path in scales]
 
     def inputs_of(layer: Any) -> RunningRange:

@@ -154,6 +154,45 @@ def test_a_static_range_does_not_outlive_its_input_transform(make, name):
     np.testing.assert_allclose(loaded(X), model(X), atol=1e-5)
 
 
+def test_only_a_weights_own_range_answers_for_its_new_transform():
+    model = nnx.Sequential(linear(), nnx.Linear(32, 8, rngs=nnx.Rngs(0)))
+    plain, smoothed = (
+        jq.nnx.quantize_model(model, jq.Recipe.named("w8a8", static=True, method=method), data=[X])
+        for method in ("rtn", "smoothquant")
+    )
+    state = dict(nnx.to_flat_state(nnx.state(plain)))
+    np.testing.assert_array_equal(jq.nnx.load_weights(smoothed, state)(X), plain(X))
+    some = {path: v for path, v in state.items() if path[1:3] != (0, "dot_general")}
+    with pytest.raises(ValueError, match=r"layers/0/kernel: .*another input transform"):
+        jq.nnx.load_weights(smoothed, some)
+
+
+@pytest.mark.parametrize(
+    ("recipe", "rule"),
+    [
+        (jq.Recipe("int4", group=16, activations="int8"), "w8a8"),
+        (jq.Recipe("int8", block=(16, 16)), None),
+    ],
+)
+def test_a_file_records_the_recipe_that_loaded_codes_have(recipe, rule, tmp_path):
+    made, path = jq.nnx.quantize_model(linear(), recipe), tmp_path / "model.safetensors"
+    jq.save(path, jq.nnx.load_weights(linear(), weights_of(made), recipe=rule))
+    np.testing.assert_array_equal(jq.load(path, like=made)(X), made(X))
+
+
+@pytest.mark.parametrize("make", [linear, Direct])
+def test_an_abstract_model_is_prepared_with_static_ranges_to_load_into(make, tmp_path):
+    def prepare(model):
+        return jq.nnx.prepare(model, jq.Recipe.named("w8a8", static=True), data=[X])
+
+    made, path = prepare(make()), tmp_path / "model.safetensors"
+    jq.save(path, made)
+    loaded = jq.load(path, like=prepare(nnx.eval_shape(make)))
+    np.testing.assert_array_equal(loaded(X), made(X))
+    with pytest.raises(TypeError, match="prepare that outside eval_shape"):
+        nnx.eval_shape(lambda: prepare(make()))
+
+
 def test_a_recipe_that_reaches_no_codes_is_refused(small):
     with pytest.raises(ValueError, match=r"'\*', which matches no QTensor.*quantize_model"):
         jq.nnx.load_weights(abstract(linear), {"kernel": np.ones((64, 32))}, recipe="w8a8")
