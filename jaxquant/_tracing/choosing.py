@@ -47,10 +47,10 @@ def choose(
                 wanted[name] = plan, Statistic(statistic, statistics.merge)
             elif plan.recipe.static:
                 wanted[name] = plan, observing.EXTREMES
-    if data is not None and (name := next((n for n in wanted if _has_no_values(arrays[n])), None)):
-        if frozen or isinstance(arrays[name], jax.core.Tracer):
+    if data is not None and (first := next((n for n in wanted if _has_no_values(arrays[n])), None)):
+        if frozen or isinstance(arrays[first], jax.core.Tracer):
             raise TypeError(
-                f"{name}: static=True runs the model on data, and this weight is abstract or "
+                f"{first}: static=True runs the model on data, and this weight is abstract or "
                 "traced. Pass real weights, outside jit. For an outline to load into, use the "
                 "abstract float model, or prepare that outside eval_shape."
             )
