@@ -98,6 +98,8 @@ def launch(processes: int) -> int:
         coordinator = f"127.0.0.1:{probe.getsockname()[1]}"
     command = [sys.executable, __file__, f"--coordinator={coordinator}", f"--processes={processes}"]
     environment = os.environ | {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "2"}
+    # One thread for each device. With many more, a CPU's collectives have been seen to hang.
+    environment["PJRT_NPROC"] = "2"
     workers = [
         subprocess.Popen([*command, f"--process={i}"], env=environment) for i in range(processes)
     ]
