@@ -247,10 +247,13 @@ def _seed(slot: Slot, slots: Slots) -> jax.Array:
     return jax.random.split(jax.random.key(slots.slots.index(slot), dtype=like.dtype), like.shape)
 
 
+def _hooks_of(weight: Weight) -> list[Any]:
+    return [_layers.hook_of(layer) for layer, _ in weight.layers if _layers.is_hooked(layer)]
+
+
 def _has_new_range(weight: Weight, present: Any, state: list[Slot]) -> bool:
     """Whether the static range of each product by `weight` was among what was loaded."""
-    hooks = [_layers.hook_of(layer) for layer, _ in weight.layers if _layers.is_hooked(layer)]
-    running = [_hooks.contents(hook)[2] for hook in hooks]
+    running = [_hooks.contents(hook)[2] for hook in _hooks_of(weight)]
     ranges = [own.current() for own in running if own] + [getattr(present, "inputs", None)]
     return all(any(own.high is slot.value for slot in state) for own in ranges if own)
 
@@ -273,7 +276,7 @@ def _check_basis(weight: Weight, q: QTensor, present: Any, rule: _recipe.Rule | 
 
 def _recipe_of(weight: Weight, present: Any) -> Recipe | None:
     """The recipe that it has in the model. `present` is its leaf, if methods multiply by it."""
-    hooks = [_layers.hook_of(layer) for layer, _ in weight.layers if _layers.is_hooked(layer)]
+    hooks = _hooks_of(weight)
     return _hooks.contents(hooks[0])[0].plan.recipe if hooks else getattr(present, "recipe", None)
 
 
