@@ -24,6 +24,17 @@ from jaxquant._kernels.registers import MATRIX, WORDS, assembly, per_row, split_
 from jaxquant._parts import Parts
 from jaxquant._rows import Rows, run_block
 
+_PERMUTE = "prmt.b32 $0, $1, $2, $3;"
+# The table is multiplied by a 1 that the assembler cannot see through. It then stays in registers,
+# where a constant would be loaded again for each use.
+_LOOK_UP = """
+    .reg .b32 table;
+    mov.u32 table, %lanemask_eq;
+    popc.b32 table, table;
+    mul.lo.u32 table, table, $1;
+    prmt.b32 $0, table, $2, $3;
+"""
+
 
 def why_not(weight: Parts, side: Side) -> str | None:
     """The reason that the weight's rows along `side.contracted` cannot be decoded, if any."""
@@ -184,23 +195,24 @@ def _entries(words: Any, fmt: Format, _: jax.Array, dtype: Any, interpret: bool)
     def permute(a: Any, b: Any, selector: Any) -> jax.Array:
         """The four bytes of `a` and `b` that the selector's low four nibbles name."""
         if not interpret:
-            return assembly("prmt.b32 $0, $1, $2, $3;", a, b, selector, layout=WORDS)
+            return assembly(
+                _LOOK_UP if isinstance(a, int) else _PERMUTE, a, b, selector, layout=WORDS
+            )
         a, b, selector = (jnp.asarray(value, jnp.uint32) for value in (a, b, selector))
         indices = [selector >> 4 * i & 7 for i in range(4)]
         picked = [jnp.where(index < 4, a, b) >> 8 * (index & 3) & 255 for index in indices]
         return picked[0] | picked[1] << 8 | picked[2] << 16 | picked[3] << 24
 
+    # Codes i and i + 4 are neighbours in a row, so they are brought into one half of the word.
+    words = permute(words, words, 0x3120)
     within, upper = words & 0x77777777, (words >> 1) & 0x44444444 | 0x32103210
-    columns = []
+    pairs = []
     for index, choice in ((within, upper), (within >> 16, upper >> 16)):
         low, high = (
             permute(permute(t[0], t[1], index), permute(t[2], t[3], index), choice)
             for t in byte_tables
         )
-        columns.append((permute(low, high, 0x5140), permute(low, high, 0x7362)))
-    pairs = [
-        permute(even, odd, s) for even, odd in zip(*columns, strict=True) for s in (0x5410, 0x7632)
-    ]
+        pairs += [permute(low, high, 0x6240), permute(low, high, 0x7351)]
     return [_as_floats(pair, dtype, 0, interpret) for pair in pairs]
 
 
