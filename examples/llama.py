@@ -335,12 +335,16 @@ class Llama(nnx.Module):
 class Generator:
     """Greedy decoding, of up to `max_length` tokens with the prompt.
 
-    It compiles once for each shape of prompt and once for the decoding step, so keep it to reuse
-    that work. It holds the weights that the model had when it was made.
+    It compiles once for each shape of prompt and once for decoding, so keep it to reuse that work.
+    It holds the weights that the model had when it was made.
+
+    Each call to the device decodes `burst` tokens, since handing it a large model's weights can
+    take longer than one token does. The default is 8, or 1 on a CPU.
     """
 
-    def __init__(self, model: Llama, max_length: int) -> None:
+    def __init__(self, model: Llama, max_length: int, burst: int | None = None) -> None:
         self.max_length = max_length
+        self.burst = burst or (1 if jax.default_backend() == "cpu" else 8)
         # Walking a model's graph takes longer than a GPU takes over a token, so walk it once and
         # hand jit a flat list.
         graph, state = nnx.split(model)
@@ -355,7 +359,17 @@ class Generator:
             logits, cache = model.extend(tokens, cache)
             return jnp.argmax(logits, axis=-1, keepdims=True), cache
 
-        self._step = jax.jit(step, donate_argnames="cache")
+        def steps(
+            weights: list[jax.Array], tokens: jax.Array, cache: Cache
+        ) -> tuple[list[jax.Array], Cache]:
+            def one(carry: tuple[jax.Array, Cache], _: None) -> tuple[Any, jax.Array]:
+                carry = step(weights, *carry)
+                return carry, carry[0]
+
+            (_, cache), new = jax.lax.scan(one, (tokens, cache), length=self.burst)
+            return list(new), cache
+
+        self._step, self._steps = jax.jit(step), jax.jit(steps, donate_argnames="cache")
 
     def stream(self, prompts: jax.Array | np.ndarray) -> Iterator[jax.Array]:
         """Yields tokens (batch, 1) that follow prompts (batch, length), up to `max_length`.
@@ -368,10 +382,12 @@ class Generator:
                 f"The prompt has {length} tokens, but max_length={self.max_length} allows 1 to "
                 f"{self.max_length - 1}."
             )
-        tokens, cache = jnp.asarray(prompts), None
-        for _ in range(self.max_length - length):
-            tokens, cache = self._step(self._weights, tokens, cache)
-            yield tokens
+        first, cache = self._step(self._weights, jnp.asarray(prompts), None)
+        new = [first]
+        yield first
+        for left in range(self.max_length - length - 1, 0, -self.burst):
+            new, cache = self._steps(self._weights, new[-1], cache)
+            yield from new[:left]
 
     def generate(self, prompt: Sequence[int], count: int, stop: Collection[int] = ()) -> list[int]:
         """The `count` tokens that follow one prompt, or those before the first in `stop`."""
