@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxquant import _calibration, _packing, _rounding
+from jaxquant import _blocks, _calibration, _packing, _rounding
 from jaxquant._blocks import Shape
 from jaxquant._kernels import arithmetic, panels
 from jaxquant._kernels.arithmetic import Grid
@@ -23,6 +23,7 @@ from jaxquant._scheme import QParams, Scheme
 
 _STORED = ("int4", "uint4", "int8", "uint8", "float8_e4m3fn", "float8_e5m2")
 _LOADED = (jnp.float32, jnp.bfloat16, jnp.float16, jnp.int8, jnp.uint8)
+_BAND = 128
 _WORTH_A_LAUNCH = 2**18  # Below this many elements, XLA's fusion with its neighbours is faster.
 
 
@@ -66,7 +67,7 @@ def forward(
     output = Operand(x.dtype) if how.fake else view.codes
     resident = x.dtype.itemsize + (0 if how.fake else output.dtype.itemsize / output.packing)
     one_read = params is None and scheme.scale_dtype in _LOADED and view.fits_on_chip(resident)
-    found = None if params or one_read else _calibration.calibrate(x, scheme)
+    found = None if params or one_read else _calibrate(view, x)
 
     def function(grid: Grid, x: jax.Array) -> tuple[list[jax.Array], list[jax.Array]]:
         if how.fake:
@@ -80,6 +81,22 @@ def forward(
         how, view, function, [(Operand(x.dtype), x)], [output], used, 0, name, interpret
     )
     return result, QParams(*extra) if one_read else found
+
+
+def _calibrate(view: View, x: jax.Array) -> QParams:
+    """Long columns are reduced in two steps, the first of which XLA fuses with x's producer.
+
+    Given one step, it transposes x and its producers, and then transposes x back for the kernel.
+    """
+    scheme = view.layout.scheme
+    if view.inner == 1 or view.run < view.length:
+        return _calibration.calibrate(x, scheme)
+    columns = x.reshape(view.outer, view.length, view.inner)
+    low, high = _calibration.extremes(columns, dataclasses.replace(scheme, block=(_BAND, 1)))
+    grid = _blocks.grid(x.shape, view.layout.block(x.ndim))
+    high = high.max(1).reshape(grid)
+    low = -high if scheme.symmetric else low.min(1).reshape(grid)
+    return _calibration.from_range(low, high, scheme)
 
 
 @functools.partial(jax.jit, static_argnames=("how", "clips", "wanted", "interpret"))
