@@ -1,4 +1,4 @@
-"""The ends of a kernel that computes `weight @ x.T`: x's padding, and the result's way out."""
+"""The ends of a kernel that computes `weight @ x.T`: x's way in, and the result's way out."""
 
 import math
 from collections.abc import Callable
@@ -15,9 +15,44 @@ from jaxquant._kernels.registers import store_transposed, swizzled
 _BUFFERS, _TOKENS = 2, 32
 
 
-def in_row_tiles(x: jax.Array) -> jax.Array:
+def needs_padding(rows: int) -> bool:
     """A tensor core's operand is copied in tiles of 8 rows, unless it has no more than that."""
-    return jnp.pad(x, ((0, -len(x) % 8), (0, 0))) if len(x) > 8 and len(x) % 8 else x
+    return rows > 8 and rows % 8 > 0
+
+
+def in_row_tiles(x: jax.Array) -> jax.Array:
+    return jnp.pad(x, ((0, -len(x) % 8), (0, 0))) if needs_padding(len(x)) else x
+
+
+def operand_tiles(shape: tuple[int, int, int], width: int, dtype: np.dtype, in_panels: bool) -> Any:
+    """(stages, rows, columns) of shared memory for a tensor core, swizzled in rows of `width`.
+
+    Panels take any number of rows. In one of `width` columns, tiles of 8 rows lie just as plain
+    rows do, so the same bytes are written as rows and read as tiles. The interpreter cannot do that.
+    """
+    transforms = plgpu.TilingTransform((8, width)), plgpu.SwizzleTransform(width * dtype.itemsize)
+    if not in_panels:
+        return plgpu.SMEM(shape, dtype, transforms=transforms)
+    panels = shape[0], shape[2] // width, shape[1], width
+    return plgpu.RefUnion(*(plgpu.SMEM(panels, dtype, transforms=transforms[i:]) for i in (1, 0)))
+
+
+def destinations(tiles: Any, stage: jax.Array) -> list[tuple[int, Any]]:
+    """Each copy that fills a stage of `operand_tiles`: its first column, and where it goes."""
+    if len(tiles.shape) == 3:
+        return [(0, tiles.at[stage])]
+    rows, _ = tiles
+    return [(i * rows.shape[3], rows.at[stage, i]) for i in range(rows.shape[1])]
+
+
+def columns(tiles: Any, stage: jax.Array, start: int, size: int) -> list[Any]:
+    """Some columns of a stage of `operand_tiles`, in equal pieces."""
+    if len(tiles.shape) == 3:
+        return [tiles.at[stage, :, pl.ds(start, size)]]
+    _, panels = tiles
+    return [
+        panels.at[stage, i // panels.shape[3]] for i in range(start, start + size, panels.shape[3])
+    ]
 
 
 def result_type(m: int, n: int, dtype: np.dtype) -> jax.ShapeDtypeStruct:

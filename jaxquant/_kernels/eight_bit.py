@@ -19,7 +19,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from jaxquant._kernels import edges
+from jaxquant._kernels import edges, launching
 from jaxquant._kernels.planning import SHARED_BYTES
 from jaxquant._kernels.registers import (
     COLUMNS,
@@ -104,7 +104,9 @@ def multiply(
     m, n = kernel.m, kernel.n
     x, weight = edges.in_row_tiles(x), edges.in_row_tiles(weight)
     per_token, per_channel = jax.tree.map(_in_whole_rows, (per_token, per_channel))
-    token_width = max(kernel.tokens, 32)  # Each copy to shared memory starts at 128 bytes.
+    token_width = (
+        kernel.tokens + -kernel.tokens % 32
+    )  # Each copy to shared memory starts at 128 bytes.
     y_shape = edges.buffer_shape(kernel.sides, kernel.tokens)
     stage_bytes = (TILE_K + 4 * len(per_token)) * (token_width + kernel.rows)
     free = SHARED_BYTES - math.prod(y_shape) * kernel.out_dtype.itemsize
@@ -115,7 +117,7 @@ def multiply(
         transforms = plgpu.TilingTransform((8, width)), plgpu.SwizzleTransform(width)
         return plgpu.SMEM((stages, rows, TILE_K), dtype, transforms=transforms)
 
-    y = plgpu.kernel(
+    y = launching.kernel(
         lambda *refs, **shared: _Block(kernel, *refs, **shared).run(),
         out_type=edges.result_type(m, n, kernel.out_dtype),
         scratch_types={
@@ -131,8 +133,9 @@ def multiply(
         grid_names=("worker",),
         num_threads=kernel.sides + 1,
         thread_name="warpgroup",
-        kernel_name="jaxquant_eight_bit",
-        interpret=plgpu.InterpretGPUParams(detect_races=True) if kernel.interpret else None,
+        name="eight_bit",
+        infer_layouts=True,  # Without that, a total beside the run's sum spills registers.
+        interpret=kernel.interpret,
     )(x, weight, per_token, per_channel)
     return y[:m, :n]
 

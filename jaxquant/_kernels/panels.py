@@ -19,7 +19,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxquant import _calibration, _exact
-from jaxquant._kernels import arithmetic
+from jaxquant._kernels import arithmetic, launching
 from jaxquant._kernels.registers import (
     MATRIX,
     ROWS,
@@ -138,7 +138,7 @@ def run(
     buffers |= {_place(operands, output, i): buffer(output) for i, output in enumerate(outputs)}
     copies = g.tile * sum(buffers[i].shape[1] for i in range(len(inputs)))
     segments = g.parameter_shape(g.tiles * g.tile // g.segment)
-    results = plgpu.kernel(
+    results = launching.kernel(
         body,
         out_type=[
             *(
@@ -153,8 +153,8 @@ def run(
         },
         grid=(g.batch * g.bands * g.tiles,),
         grid_names=("tile",),
-        kernel_name=f"jaxquant_{name}",
-        interpret=plgpu.InterpretGPUParams(detect_races=True) if interpret else None,
+        name=name,
+        interpret=interpret,
     )(tuple(array for _, array in inputs), given)
     return list(results[: len(outputs)]), list(results[len(outputs) :])
 

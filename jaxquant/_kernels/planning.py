@@ -60,6 +60,14 @@ class Plan:
         """
         return 2 if self.tile_k == 64 else 1
 
+    @property
+    def sums_shape(self) -> tuple[int, int, int, int]:
+        """The buffers that partial sums pass through. Many tokens leave a block a few at a time."""
+        if self.k_warpgroups > 1 or self.split == 1:
+            return self.row_warpgroups, self.k_warpgroups - 1, 64, self.tokens
+        size = self.tokens if self.tokens <= 32 else math.gcd(self.tokens, 16)
+        return self.row_warpgroups, min(self.tokens // size, 2), 64, size
+
     def steps(self, k: int) -> int:
         """The stages that one block runs through. Those past the end of K read zeros."""
         multiple = self.k_warpgroups * self.unroll
@@ -99,9 +107,9 @@ def _stage_bytes(problem: Problem, plan: Plan) -> int:
 
 def _stages(problem: Problem, plan: Plan) -> int:
     """The pipeline's depth, or 0 if each warpgroup cannot have two stages."""
-    partial_sums = 4 * max(plan.k_warpgroups - 1, plan.split - 1)
+    partial_sums = 4 * math.prod(plan.sums_shape)
     result = math.prod(edges.buffer_shape(plan.row_warpgroups, plan.tokens)) * problem.out_bytes
-    free = SHARED_BYTES - result - plan.rows * plan.tokens * partial_sums
+    free = SHARED_BYTES - result - partial_sums
     turns = plan.k_warpgroups
     size = _stage_bytes(problem, plan)
     # A few tokens wait on memory, where a deeper queue than this only delays the first tile.

@@ -18,7 +18,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxquant._formats import Format
-from jaxquant._kernels import decoding, edges
+from jaxquant._kernels import decoding, edges, launching
 from jaxquant._kernels.registers import ROWS, divmod_by, load, store, swizzled
 
 _ROWS, _COLUMNS = 64, 128
@@ -134,17 +134,17 @@ def multiply(
         out_type = jax.ShapeDtypeStruct(
             (parts, column_tiles * _COLUMNS, token_tiles * tokens), jnp.float32
         )
-    y = plgpu.kernel(
+    y = launching.kernel(
         body,
         out_type=out_type,
         scratch_types=[plgpu.SMEM((2, _ROWS, 64), x.dtype, transforms=_TILED)],
         grid=(parts, token_tiles, column_tiles),
         grid_names=("part", "token", "column"),
-        kernel_name="jaxquant_transposed",
-        interpret=plgpu.InterpretGPUParams(detect_races=True) if kernel.interpret else None,
+        name="transposed",
+        interpret=kernel.interpret,
     )(inputs, parameters)
     if dense:
-        return jnp.matmul(x, y[:rows, : kernel.length], preferred_element_type=jnp.float32).astype(
-            dtype
-        )
+        wide = jnp.promote_types(dtype, x.dtype)
+        y = jnp.matmul(x, y[:rows, : kernel.length], preferred_element_type=wide)
+        return y.astype(dtype)
     return y.sum(0)[: kernel.length, :m].T.astype(dtype)

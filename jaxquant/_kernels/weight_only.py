@@ -20,7 +20,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxquant._formats import Format
-from jaxquant._kernels import decoding, edges
+from jaxquant._kernels import decoding, edges, launching
 from jaxquant._kernels.decoding import Group
 from jaxquant._kernels.planning import Plan, Problem
 from jaxquant._kernels.registers import (
@@ -29,6 +29,7 @@ from jaxquant._kernels.registers import (
     divmod_by,
     load,
     per_row,
+    store,
     swizzled,
 )
 
@@ -69,6 +70,17 @@ class Kernel:
         return min(self.plan.tile_k, 1024 // self.format.bits)
 
     @property
+    def x_width(self) -> int:
+        """The elements in one swizzled row of x's tiles."""
+        scales_apart = self.plan.scale_sums and self.grouped
+        return math.gcd(self.problem.k, 64, self.problem.group if scales_apart else 0)
+
+    @property
+    def x_in_panels(self) -> bool:
+        """Whether x is copied by `edges.PanelTiles`, where it would else have to be padded."""
+        return edges.needs_padding(self.problem.m) and self.x_width >= 32 and not self.interpret
+
+    @property
     def tiles(self) -> tuple[int, int]:
         return pl.cdiv(self.problem.n, self.plan.rows), pl.cdiv(self.problem.m, self.plan.tokens)
 
@@ -88,7 +100,7 @@ def multiply(
     that `experts` names. A tile with a negative one reads and writes nothing.
     """
     plan, (m, n) = kernel.plan, (kernel.problem.m, kernel.problem.n)
-    x = edges.in_row_tiles(x)
+    x = x if kernel.x_in_panels else edges.in_row_tiles(x)
     if n < plan.rows and not kernel.staged:
         padding = ((0, 0), (0, plan.rows - n))[:: 1 if kernel.groups_first else -1]
         parameters = tuple(jnp.pad(p, ((0, 0),) * (p.ndim - 2) + padding) for p in parameters)
@@ -97,9 +109,10 @@ def multiply(
     width = kernel.tiles[0] * plan.rows if kernel.shifted else n
     outputs = [edges.result_type(m, width, kernel.out_dtype)]
     if plan.split > 1:
-        shape = math.prod(kernel.tiles), plan.row_warpgroups, 64, plan.tokens
+        sides, _, _, size = plan.sums_shape
+        shape = math.prod(kernel.tiles), sides, plan.tokens // size, 64, size
         outputs.append(jax.ShapeDtypeStruct(shape, jnp.float32))
-    y, *_ = plgpu.kernel(
+    y, *_ = launching.kernel(
         lambda *refs, **scratch: _Block(kernel, *refs, **scratch).start(),
         out_type=outputs,
         scratch_types=_scratch(kernel, x, words, parameters),
@@ -109,8 +122,8 @@ def multiply(
         cluster_names=("part",) if plan.split > 1 else (),
         num_threads=plan.row_warpgroups * plan.k_warpgroups + 1,
         thread_name="warpgroup",
-        kernel_name="jaxquant_weight_only",
-        interpret=plgpu.InterpretGPUParams(detect_races=True) if kernel.interpret else None,
+        name="weight_only",
+        interpret=kernel.interpret,
     )(x, words, parameters, factor, experts)
     if kernel.shifted:
         return jnp.concatenate([y[:m, : width - plan.rows], y[:m, -(n % plan.rows) :]], 1)
@@ -122,8 +135,8 @@ def _scratch(
 ) -> dict[str, Any]:
     plan, problem = kernel.plan, kernel.problem
     sides, turns, panels = plan.row_warpgroups, plan.k_warpgroups, plan.tile_k // kernel.panel
-    x_width = math.gcd(problem.k, 64, problem.group if plan.scale_sums and kernel.grouped else 0)
     staged = parameters if kernel.staged else ()
+    copies = panels + len(staged) + (plan.tile_k // kernel.x_width if kernel.x_in_panels else 1)
 
     def parameter_tiles(dtype: np.dtype) -> Any:
         """Each stage has to start at a multiple of 128 bytes, which may take some spare columns."""
@@ -132,10 +145,8 @@ def _scratch(
         return plgpu.SMEM((plan.stages, groups, plan.rows + spare), dtype)
 
     scratch = {
-        "x_tiles": plgpu.SMEM(
-            (plan.stages, plan.tokens, plan.tile_k),
-            x.dtype,
-            transforms=(plgpu.TilingTransform((8, x_width)), plgpu.SwizzleTransform(2 * x_width)),
+        "x_tiles": edges.operand_tiles(
+            (plan.stages, plan.tokens, plan.tile_k), kernel.x_width, x.dtype, kernel.x_in_panels
         ),
         "code_tiles": plgpu.SMEM(
             (
@@ -149,11 +160,11 @@ def _scratch(
         ),
         "parameter_tiles": [parameter_tiles(p.dtype) for p in staged],
         "y_tiles": edges.buffers(sides, plan.tokens, kernel.out_dtype),
-        "filled": plgpu.Barrier(num_arrivals=1 + panels + len(staged), num_barriers=plan.stages),
+        "filled": plgpu.Barrier(num_arrivals=copies, num_barriers=plan.stages),
         "emptied": plgpu.Barrier(num_arrivals=sides, num_barriers=plan.stages),
     }
     if turns > 1 or plan.split > 1:
-        scratch["sums"] = plgpu.SMEM((sides, max(turns - 1, 1), 64, plan.tokens), jnp.float32)
+        scratch["sums"] = plgpu.SMEM(plan.sums_shape, jnp.float32)
     if turns > 1:
         scratch["summed"] = plgpu.Barrier(num_arrivals=turns - 1, num_barriers=sides)
     if plan.split > 1:
@@ -243,8 +254,9 @@ class _Block:
         for source, tiles in zip(self.parameters, shared["parameter_tiles"], strict=False):
             groups = pl.ds(self.first_group(step), tiles.shape[1])
             copy(source.at[groups, pl.ds(self.first_row, tiles.shape[2])], tiles.at[slot])
-        columns = pl.ds(index * plan.tile_k, plan.tile_k)
-        copy(self.x.at[self.tokens, columns], shared["x_tiles"].at[slot])
+        for start, tile in edges.destinations(shared["x_tiles"], slot):
+            columns = pl.ds(index * plan.tile_k + start, tile.shape[1])
+            copy(self.x.at[self.tokens, columns], tile)
 
     def release(self, step: jax.Array) -> None:
         @pl.when((step >= 0) & (step + self.plan.stages < self.steps))
@@ -290,8 +302,13 @@ class _Block:
             *self.panel(step, start), size, kernel.format, offset, dtype, kernel.interpret
         )
 
-    def x_tile(self, step: jax.Array, start: int, size: int) -> Any:
-        return self.shared["x_tiles"].at[self.slot(step), :, pl.ds(start, size)].T
+    def add_product(
+        self, accumulator: Any, weights: jax.Array, step: jax.Array, start: int
+    ) -> None:
+        """`weights`, times as many of a stage's columns of x from `start`."""
+        pieces = edges.columns(self.shared["x_tiles"], self.slot(step), start, weights.shape[1])
+        for i, x in enumerate(pieces):
+            plgpu.wgmma(accumulator, weights[:, i * x.shape[1] : (i + 1) * x.shape[1]], x.T)
 
     def over_steps[T](self, body: Callable[[jax.Array, T], T], state: T) -> T:
         turns = self.plan.k_warpgroups
@@ -310,9 +327,9 @@ class _Block:
         size = min(self.plan.tile_k, 128, kernel.problem.group if kernel.grouped else 128)
         whole_row = [] if kernel.grouped else [self.read_group(0)]
 
-        def product(weights: jax.Array, x: Any) -> jax.Array:
+        def product(weights: jax.Array, step: jax.Array, start: int) -> jax.Array:
             def scoped(accumulator: Any) -> jax.Array:
-                plgpu.wgmma(accumulator, weights, x)
+                self.add_product(accumulator, weights, step, start)
                 return accumulator[...]
 
             return pl.run_scoped(scoped, plgpu.ACC(shape, jnp.float32))
@@ -321,15 +338,14 @@ class _Block:
             groups = self.await_stage(step) + whole_row
             for start in range(0, self.plan.tile_k, size):
                 group = groups[start // kernel.problem.group if kernel.grouped else 0]
-                x = self.x_tile(step, start, size)
                 if kernel.problem.float_offset:
                     # 16 bits cannot hold every offset, so it is taken off the sum.
-                    ones = jnp.full((64, size), self.unit, x.dtype)
-                    part = product(self.decode(step, start, size, 0 * group.offset), x)
-                    x_sums = product(plgpu.layout_cast(ones, MATRIX), x)
+                    ones = jnp.full((64, size), self.unit, self.x.dtype)
+                    part = product(self.decode(step, start, size, 0 * group.offset), step, start)
+                    x_sums = product(plgpu.layout_cast(ones, MATRIX), step, start)
                     part -= x_sums * per_row(group.offset, shape)
                 else:
-                    part = product(self.decode(step, start, size, group.offset), x)
+                    part = product(self.decode(step, start, size, group.offset), step, start)
                 total += part * per_row(group.scale, shape)
             self.release(step)
             return total
@@ -356,8 +372,7 @@ class _Block:
             def add_stage(step: jax.Array, _: None) -> None:
                 groups = self.await_stage(step)
                 for start in range(0, plan.tile_k, 64):
-                    x = self.x_tile(step, start, 64)
-                    plgpu.wgmma(accumulator, weights(step, start, groups), x)
+                    self.add_product(accumulator, weights(step, start, groups), step, start)
                     plgpu.wgmma_wait(1)
                     if overlap and start == 0:
                         self.release(step - plan.k_warpgroups)
@@ -392,19 +407,26 @@ class _Block:
         """Add up the two blocks of a cluster through global memory, and go on in the first."""
         if self.plan.split == 1:
             return then(y)
-        buffer = self.shared["sums"].at[self.side, 0]
+        buffers = self.shared["sums"].at[self.side]
         mailbox, sent = self.outputs[1].at[self.tile, self.side], self.shared["sent"].at[self.side]
+        pieces, _, size = mailbox.shape
 
         @pl.when(self.part == 1)
         def _() -> None:
-            buffer[...] = y
-            plgpu.commit_smem()
-            plgpu.copy_smem_to_gmem(buffer, mailbox)
+            for i in range(pieces):
+                if i > 1:
+                    plgpu.wait_smem_to_gmem(1, wait_read_only=True)
+                store(buffers.at[i % 2], y[:, i * size : (i + 1) * size])
+                plgpu.commit_smem()
+                plgpu.copy_smem_to_gmem(buffers.at[i % 2], mailbox.at[i])
             plgpu.wait_smem_to_gmem(0)
 
         plgpu.barrier_arrive(sent)
         plgpu.barrier_wait(sent)
-        pl.when(self.part == 0)(lambda: then(y + load(mailbox)))
+
+        @pl.when(self.part == 0)
+        def _() -> None:
+            then(y + jnp.concatenate([load(mailbox.at[i]) for i in range(pieces)], 1))
 
     def store(self, y: jax.Array) -> None:
         y = y if self.factor is None else y * self.factor[0]
