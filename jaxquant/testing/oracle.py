@@ -41,6 +41,7 @@ from jaxquant.testing._gradients import (
     pull_back,
     quantize_slopes,
 )
+from jaxquant.testing._transforms import transformed
 
 __all__ = [
     "Gradients",
@@ -158,7 +159,7 @@ def dequantize(q: Any, dtype: DTypeLike | None = None) -> np.ndarray:
     """
     dtype = np.dtype(q.dtype if dtype is None else dtype)
     step, level = _factors(q, working_dtype(q.dtype, dtype))
-    product = flush(step * level)
+    product = transformed(q, flush(step * level), transposed=True)
     saturated = np.clip(product, -largest(dtype), largest(dtype))
     product = np.where(np.isfinite(level), saturated, product)
     if product.dtype == np.float64 and dtype != np.float64:
@@ -246,6 +247,7 @@ def dequantize_gradients(dy: Any, q: Any, *, absolute: bool = False) -> Gradient
     [14.0]
     """
     slopes = dequantize_slopes(*_factors(q, np.dtype(np.float64)))
+    dy = transformed(q, np.asarray(dy))
     return pull_back(dy, slopes, q, (q.scale, q.offset, q.tensor_scale), absolute)
 
 
@@ -259,7 +261,7 @@ def values(q: Any) -> np.ndarray:
     if not hasattr(q, "unpack"):
         return as_float(q).astype(np.float64)
     step, level = _factors(q, np.dtype(np.float64))
-    return np.asarray(step * level)
+    return transformed(q, np.asarray(step * level), transposed=True)
 
 
 def matmul(a: Any, b: Any) -> np.ndarray:

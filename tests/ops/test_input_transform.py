@@ -9,6 +9,7 @@ import scipy.linalg
 
 import jaxquant as jq
 from jaxquant import _layer_products, _transform
+from jaxquant.testing import oracle
 from tests.kernels.modes import every_mode, exercise
 
 K, N = 64, 8
@@ -48,6 +49,15 @@ def test_dequantize_and_products_give_the_original_basis(parts):
     q, w = transformed(parts=parts)
     close(jq.dequantize(q), w)
     close(X @ q, X @ w)
+    close(oracle.dequantize(q), w)
+    close(oracle.matmul(q.T, X.T), (X @ w).T)
+    close(oracle.values(q.reshape(4, 16, N)), w.reshape(4, 16, N))
+
+
+def test_the_oracles_gradients_follow_the_transform():
+    dy = rng.normal(size=W.shape).astype(np.float32)
+    _, pull_back = jax.vjp(lambda s: jq.dequantize(dataclasses.replace(Q, scale=s)), Q.scale)
+    close(oracle.dequantize_gradients(dy, Q).scale, np.asarray(pull_back(dy)[0]))
 
 
 def test_a_large_rotation_is_sylvesters_matrix():
