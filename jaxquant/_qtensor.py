@@ -241,10 +241,15 @@ class QTensor:
         facts = [self._name] if self._name else []  # JAX's own errors print this.
         try:
             facts += [f"{self.dtype}{list(self.shape)}", kind, f"block={self.scheme.block}"]
-            bits = f"{8 * self.nbytes / self.size:.2f} bits each" if self.size else "empty"
-            size = [f"{self.nbytes:,} bytes", bits]
-        except (AttributeError, TypeError, ValueError):  # The leaves are specs, or the like.
-            facts, size = [kind, f"block={scheme.block}"], [f"packed={self.packed!r}"]
+            size = []
+            if not any(map(jax.export.is_symbolic_dim, self.shape)):
+                bits = f"{8 * self.nbytes / self.size:.2f} bits each" if self.size else "empty"
+                size = [f"{self.nbytes:,} bytes", bits]
+        except (AttributeError, TypeError, ValueError):  # Leaves are specs, or have lost an axis.
+            packed = repr(self.packed)
+            if hasattr(self.packed, "dtype") and hasattr(self.packed, "shape"):
+                packed = f"{self.packed.dtype}{list(self.packed.shape)}"
+            facts, size = [kind, f"block={scheme.block}"], [f"packed={packed}"]
         facts += ["affine"] * (self.offset is not None)
         facts += ["transformed"] * (self.input_transform is not None)
         return f"QTensor({', '.join(facts + size)})"

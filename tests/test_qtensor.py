@@ -321,3 +321,12 @@ def test_the_repr_is_one_line_with_the_true_size():
     assert seen == [line] * 3
     assert line in treescope.render_to_text(nnx.Variable(q))
     assert "empty" in repr(jax.eval_shape(lambda: jq.quantize(jnp.ones((0, 4)), "int8")))
+
+
+def test_the_repr_stays_one_line_without_a_size():
+    q = jax.eval_shape(lambda: jq.quantize(jnp.ones((3, 32, 32)), "int4"))
+    cut = jax.tree.map(lambda leaf: np.zeros(leaf.shape[1:], leaf.dtype), q)
+    assert repr(cut) == "QTensor(int4, block=(None, None, None), packed=uint8[32, 16])"
+    x = jax.ShapeDtypeStruct(jax.export.symbolic_shape("b, 32"), jnp.float32)
+    q = jax.eval_shape(lambda x: jq.quantize(x, jq.Scheme("int8", (None,))), x)
+    assert repr(q) == "QTensor(float32[b, 32], int8, block=(None,))"
