@@ -23,6 +23,8 @@ from jaxquant._tracing import calls, observing, survey
 from jaxquant._tracing.explain import explain
 from jaxquant._tracing.survey import Role
 
+_MASKED = -1e8  # The logit of a forbidden token is -inf, the dtype's least value, or about -1e9.
+
 
 def report(
     model: Any,
@@ -60,6 +62,8 @@ def report(
         or (survey.is_matrix(array) and name not in floats.fixed and not survey.is_vectors(name))
     ]
     roles = survey.survey(floats.fn, floats.arrays, matrices, first)
+    if any(isinstance(roles[name], str) for name in coded):
+        _refuse_rounding(floats, first)
     sizes = {name: _sizes(roles[name], own.codes.shape) for name, own in coded.items()}
     sums, (signal, noise, kl, positions) = _run(floats, small, coded, sizes, data, logits)
     paths = _paths(small, first)
@@ -84,7 +88,7 @@ def report(
             layers.append(layer)
             shapes[layer.name] = own
     bits = 8 * sum(x.bytes_after for x in layers) / max(sum(math.prod(x.shape) for x in layers), 1)
-    divergence = float(kl / positions) if logits else None
+    divergence = float(np.maximum(kl, 0) / max(positions, 1)) if logits else None
     totals = Totals(floats.nbytes, small.nbytes, bits, decibels(signal, noise), divergence)
     return Report(layers, shapes, totals)
 
@@ -113,6 +117,16 @@ def _check(floats: Version, stray: Mapping[str, Coded], coded: Mapping[str, Code
             )
         if any(map(_slots.is_abstract, jax.tree.leaves((array, own.codes)))):
             raise TypeError(f"{name} is abstract, and a report needs the values of both models.")
+
+
+def _refuse_rounding(floats: Version, batch: Any) -> None:
+    """A `jq.linen` layer's recipe is in its module, where the variables do not show it."""
+    for use in explain(floats.fn, dict(floats.arrays), batch):
+        if use.path == "prepared":
+            raise ValueError(
+                f"forward rounds {use.name} of the float model too, so that is no reference. Pass "
+                "the apply of the same module with recipe=None, which runs both."
+            )
 
 
 def _sizes(role: Role | str, shape: Shape) -> tuple[Shape, int]:
@@ -172,7 +186,7 @@ def _end_to_end(expected: Any, actual: Any, logits: bool) -> jax.Array:
         )
     total = jnp.zeros(4, jnp.float32)
     for y, ours in pairs:
-        masked = jnp.isneginf(y) & jnp.isneginf(ours)  # As are the logits of forbidden tokens.
+        masked = (y == ours) & (y < _MASKED)
         terms: list[Any] = [jnp.where(masked, 0, own) ** 2 for own in (y, ours - y)] + [0.0, 0.0]
         if logits:
             p, q = jax.nn.log_softmax(y), jax.nn.log_softmax(ours)
@@ -184,7 +198,9 @@ def _end_to_end(expected: Any, actual: Any, logits: bool) -> jax.Array:
 def _paths(small: Version, batch: Any) -> dict[str, tuple[str, str]]:
     """Of a weight's uses, the slowest."""
     order = ["lookup", "pallas", "interpret", "xla", "unpack", "dequantize"]
-    uses = [u for u in explain(small.fn, dict(small.arrays), batch) if u.path in order]
+    # explain gives one name to a weight that stands at several paths. Each copy has its own.
+    apart = {name: jax.tree.map(lambda leaf: leaf, own) for name, own in small.arrays.items()}
+    uses = [u for u in explain(small.fn, apart, batch) if u.path in order]
     uses.sort(key=lambda use: order.index(use.path))
     return {use.name: (use.path, use.reason) for use in uses if use.is_weight}
 

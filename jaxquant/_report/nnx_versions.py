@@ -1,26 +1,32 @@
 """An NNX model as a `Version`. This is apart so that other models need no Flax."""
 
+from typing import Any
+
 from flax import nnx
 
+from jaxquant import _trees
 from jaxquant._qtensor import QTensor
 from jaxquant._ranges import Range
-from jaxquant._report.versions import Coded, Forward, Version, only_prepared
+from jaxquant._report.versions import Coded, Forward, Version, fused, only_prepared
 from jaxquant.nnx import _direct, _hooks, _layers, _observing, _selection
 
 
 def of_model(model: nnx.Module, forward: Forward | None) -> tuple[Version, dict[str, Coded]]:
     weights, direct = _selection.weights_of(model), _direct.leaves(model)
-    coded = {}
+    coded, needs_fusing = {}, False
     for weight in weights:
-        q = weight.variable.get_raw_value() if isinstance(weight.variable, nnx.Variable) else None
+        q: Any = weight.variable
+        q = q.get_raw_value() if isinstance(q, nnx.Variable) else q
         if leaf := next((direct[path] for path in weight.paths if path in direct), None):
             coded[weight.name] = Coded.of(weight.name, leaf)
         elif weight.hooked and not isinstance(q, QTensor):
             raise only_prepared(weight.name)
-        elif isinstance(q, QTensor):
-            coded[weight.name] = _of_layers(weight, q) if weight.hooked else Coded(q)
+        elif weight.hooked:
+            coded[weight.name] = _of_layers(weight, q)
+        elif _trees.is_weight(q):  # As quantize_params leaves it, for a fused function.
+            coded[weight.name], needs_fusing = Coded.of(weight.name, q), True
     floats = [weight for weight in weights if weight.name not in coded]
-    fn, arrays = _observing.as_function(model, floats, forward)
+    fn, arrays = _observing.as_function(model, floats, fused(forward) if needs_fusing else forward)
     fixed = frozenset(arrays) - {weight.name for weight in weights}
     return Version(fn, arrays, nnx.state(model), fixed), coded
 

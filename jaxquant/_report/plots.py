@@ -32,8 +32,9 @@ def _plain(name: str) -> str:
 def errors(layers: Sequence[Layer], ax: Any) -> Any:
     ax, families = _axes(ax, 9), collections.defaultdict(list)
     measured = [layer for layer in layers if layer.weight_snr is not None]
+    family = tables.families(layers)
     for layer in measured:  # The worst come first, and so get the colours.
-        families[tables.family(layer.name)].append(layer)
+        families[family[layer.name]].append(layer)
     place = {x.name: i for i, x in enumerate(sorted(measured, key=lambda x: x.position))}
     groups = list(families.items())
     if len(groups) > _MOST_FAMILIES:

@@ -11,21 +11,31 @@ from jaxquant._report.layers import Layer, Totals
 
 _HEADER = "layer", "recipe", "before", "after", "weight", "output", "clipped", "path"
 _NUMERIC = range(2, 7)
-_NUMBER = re.compile(r"(?<![a-zA-Z\d])\d+(?![a-zA-Z\d])")
+_NUMBER = re.compile(r"([a-zA-Z]*)(\d+)(?![a-zA-Z\d])")
+_MOST_ROLES = 4  # As in fc1 and fc2, or w1 to w3. A word with more numbers counts layers.
 _LEGEND = "weight, output: signal-to-noise ratios in dB. A folded row shows its worst."
 _FULL_BAR = 60  # dB
 
 
-def family(name: str) -> str:
-    """The name with a star for each number that stands alone, as in layers/3 and Dense_3."""
-    return _NUMBER.sub("*", name)
+def families(layers: Sequence[Layer]) -> dict[str, str]:
+    """Each name with a star for each number that counts layers: layers/3, Dense_3 or block3."""
+    numbers = collections.defaultdict(set)
+    for layer in layers:
+        for word, number in _NUMBER.findall(layer.name):
+            numbers[word].add(number)
+
+    def starred(match: re.Match[str]) -> str:
+        word = match[1]
+        return f"{word}*" if not word or len(numbers[word]) > _MOST_ROLES else match[0]
+
+    return {layer.name: _NUMBER.sub(starred, layer.name) for layer in layers}
 
 
 def folded(layers: Sequence[Layer]) -> list[list[Layer]]:
     """Groups in the order of their first layers, which are their worst."""
-    groups = collections.defaultdict(list)
+    groups, family = collections.defaultdict(list), families(layers)
     for layer in layers:
-        groups[family(layer.name), layer.recipe, layer.path, layer.reason].append(layer)
+        groups[family[layer.name], layer.recipe, layer.path, layer.reason].append(layer)
     return list(groups.values())
 
 

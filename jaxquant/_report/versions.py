@@ -54,8 +54,8 @@ class Coded:
 
 def only_prepared(name: str) -> ValueError:
     return ValueError(
-        f"{name} is prepared, and has no codes to report on yet. Call jq.nnx.convert or "
-        "jq.convert_params first."
+        f"{name} is prepared, and so has neither float products nor codes. Pass the float model, "
+        "and then what jq.nnx.convert or jq.convert_params gives."
     )
 
 
@@ -66,7 +66,7 @@ def of_tree(tree: Any, forward: Forward | None) -> tuple[Version, dict[str, Code
             "parameters and a batch that runs the model."
         )
     leaves, structure = _trees.by_name(tree)
-    run = fusing.fuse(forward or _call)
+    run = fused(forward)
 
     def fn(arrays: Mapping[str, Any], batch: Any) -> Any:
         return run(jax.tree.unflatten(structure, map(arrays.__getitem__, leaves)), batch)
@@ -76,5 +76,5 @@ def of_tree(tree: Any, forward: Forward | None) -> tuple[Version, dict[str, Code
     return Version(fn, leaves, tree, fixed), coded
 
 
-def _call(model: Any, batch: Any) -> Any:
-    return model(batch)
+def fused(forward: Forward | None) -> Forward:
+    return fusing.fuse(forward or (lambda model, batch: model(batch)))

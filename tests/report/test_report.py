@@ -143,6 +143,48 @@ FLOAT = {"w": X[0].T}
 SMALL = {"w": jq.quantize(X[0].T, "int8")}
 
 
+def test_a_shared_weight_has_its_path_under_each_name_and_counted_names_fold():
+    def forward(params, x):
+        return sum(x @ w for w in params.values())
+
+    names = [f"block{i}" for i in range(5)] + ["fc1", "fc2"]
+    trees = (dict.fromkeys(names, tree["w"]) for tree in (FLOAT, SMALL))
+    report = jq.report(*trees, X[:1], forward=forward)
+    assert {record["path"] for record in report.records()} == {"xla"}
+    rows = [line.partition("  ")[0] for line in repr(report).splitlines()[1:4]]
+    assert rows == ["block0 +4 alike", "fc1", "fc2"]
+
+
+def test_masked_logits_do_not_count():
+    masks = jnp.array([-jnp.inf, jnp.finfo(jnp.float32).min, -1e9])
+
+    def forward(params, x):
+        return jnp.concatenate([product(params, x), jnp.tile(masks, (len(x), 1))], 1)
+
+    report = jq.report(FLOAT, SMALL, X[1:], forward=forward, logits=True)
+    assert report.snr == pytest.approx(decibels(X[1] @ FLOAT["w"], X[1] @ SMALL["w"]), abs=0.01)
+    assert 0 < report.kl < 0.1
+
+
+@pytest.mark.parametrize(("recipe", "words"), [("w8a16", "int8"), ("w8a8", "int8 x int8")])
+def test_an_nnx_model_from_quantize_params(recipe, words):
+    model = Residual(0)
+    small = jq.quantize_params(Residual.__call__, model, recipe, data=X)
+    report = jq.report(model, small, X[:1])
+    [record] = report.records()
+    assert (record["recipe"], record["path"], report.bytes_after) == (words, "xla", nbytes(small))
+    assert report.snr == pytest.approx(decibels(model(X[0]), jq.fuse(small)(X[0])), abs=0.01)
+
+
+def test_a_linen_layer_with_a_recipe_is_no_reference():
+    layer = jq.linen.Dense(8, recipe="w8a16")
+    variables = layer.init(jax.random.key(0), X[0])
+    arguments = variables, jq.convert_params(variables), X[:1]
+    with pytest.raises(ValueError, match=r"rounds kernel of the float model.*recipe=None"):
+        jq.report(*arguments, forward=layer.apply)
+    assert 40 < jq.report(*arguments, forward=layer.clone(recipe=None).apply).snr < 60
+
+
 def test_a_batch_that_is_not_finite_is_left_out():
     with pytest.warns(UserWarning, match="NaN or Inf for 1 of the batches"):
         report = jq.report(FLOAT, SMALL, [X[0] * np.nan, X[1]], forward=product)
