@@ -49,8 +49,17 @@ def add_count(
 
 
 def recipe_name(name: str) -> str:
+    return _accepted(name, jq.Recipe.named)
+
+
+def method_name(name: str) -> str:
+    return _accepted(name, lambda name: jq.Recipe("int8", method=name))
+
+
+def _accepted(name: str, make: Callable[[str], jq.Recipe]) -> str:
+    """The library knows the names, and its error lists them."""
     try:
-        jq.Recipe.named(name)
+        make(name)
     except ValueError as error:
         raise argparse.ArgumentTypeError(str(error)) from error
     return name

@@ -33,6 +33,7 @@ import jaxquant as jq
 
 DEFAULT_RECIPES = ["w8a16", "w4a16"]
 DEFAULT_PROMPT = "What is the capital of France, and what is it known for?"
+METHODS_WITHOUT_DATA = {"rtn", "hqq"}
 MIN_TOKENS = 16  # A mean over fewer says nothing about a model.
 WINDOW = 512
 
@@ -58,14 +59,11 @@ def compare(args: argparse.Namespace) -> list[Result]:
         with reading():
             args.save.mkdir(parents=True, exist_ok=True)
     tokenizer = Tokenizer(args.model)
-    tokens = first_tokens(tokenizer, text, args.tokens, text_name)
+    calibration = 0 if set(args.method) <= METHODS_WITHOUT_DATA else args.calibration
+    tokens = first_tokens(tokenizer, text, args.tokens + calibration, text_name)
+    tokens, rest = tokens[: args.tokens], tokens[args.tokens :]
     window = min(WINDOW, config.max_position_embeddings)
-    data = None
-    if set(args.method) - {"rtn", "hqq"}:
-        rest = first_tokens(tokenizer, text, args.tokens + args.calibration, text_name)[
-            args.tokens :
-        ]
-        data = calibration_batches(rest, window, tokenizer.start, text_name)
+    data = calibration_batches(rest, window, tokenizer.start, text_name) if calibration else None
     prompt = tokenizer.prompt(args.prompt)
     if not 0 < len(prompt) <= config.max_position_embeddings - args.new_tokens:
         raise TextError(
@@ -217,8 +215,10 @@ def parse_arguments(argv: Sequence[str] | None = None) -> argparse.Namespace:
     )
     parser.add_argument(
         "--method",
-        choices=["rtn", "hqq", "gptq", "awq", "smoothquant", "auto"],
-        help="how each recipe's codes are chosen (default: rtn, which rounds to the nearest)",
+        type=command.method_name,
+        metavar="NAME",
+        help="how each recipe's codes are chosen, such as gptq or auto: see docs/recipes.md "
+        "(default: rtn, which rounds to the nearest)",
         **several,
     )
     meaning = "a method reads this many tokens, which follow those that are scored"
