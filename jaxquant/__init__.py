@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from jaxquant._files.loading import load
 from jaxquant._files.saving import save
+from jaxquant._freezing import combine, partition
 from jaxquant._ops.choice import implementation
 from jaxquant._ops.convolution import conv_general_dilated
 from jaxquant._ops.dequantization import dequantize
@@ -26,7 +27,6 @@ from jaxquant._tracing.params import (
     quantize_params,
 )
 from jaxquant._transform import InputTransform
-from jaxquant._trees import combine, partition
 
 if TYPE_CHECKING:
     from jaxquant import checkpoint as checkpoint

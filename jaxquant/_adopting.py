@@ -75,12 +75,10 @@ def _raw_codes(codes: Any, fmt: Format) -> Any:
         )
         return codes.astype(fmt.code_dtype)
 
-    with jax.ensure_compile_time_eval():
-        values = _codec.decode(jnp.arange(2**fmt.bits, dtype=jnp.uint8), fmt)
     _inputs.require(
         "codes",
         codes,
-        lambda c: np.isin(c, values) | (np.isnan(c) & fmt.has_nan),
+        lambda c: np.isin(c, _codec.float_values(fmt)) | (np.isnan(c) & fmt.has_nan),
         f"that is not a value of {fmt.name}. Pass the values, not their bits, or use jq.quantize",
     )
     wide = jnp.asarray(codes).astype(jnp.float32)

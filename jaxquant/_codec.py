@@ -55,6 +55,12 @@ def decode(codes: jax.Array, fmt: Format) -> jax.Array:
     return jnp.where(codes >= sign_bit, -value, value)
 
 
+def float_values(fmt: Format) -> np.ndarray:
+    """The value of each bit pattern of a float format."""
+    with jax.ensure_compile_time_eval():
+        return np.asarray(decode(jnp.arange(2**fmt.bits, dtype=jnp.uint8), fmt))
+
+
 def infinity_code(fmt: Format) -> int:
     """The bits of a float format whose exponent is all ones and whose mantissa is zero."""
     return 2 ** (fmt.bits - 1) - 2**fmt.mantissa_bits

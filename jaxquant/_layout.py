@@ -99,6 +99,11 @@ class Layout:
         return bool(self.minor) and self.format.bits < 8
 
     @property
+    def stored_dtype(self) -> np.dtype:
+        """Of codes that are not held as floats."""
+        return np.dtype(np.uint8) if self.packed else self.format.code_dtype
+
+    @property
     def rank(self) -> int:
         """The number of trailing axes that are blocked or permuted, and so cannot be mapped."""
         return -min(self.minor, default=0)

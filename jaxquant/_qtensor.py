@@ -119,7 +119,7 @@ class QTensor:
     @property
     def nbytes(self) -> int:
         """The true bytes of codes, scales, offsets and any input transform together."""
-        return sum(math.prod(leaf.shape) * leaf.dtype.itemsize for leaf in jax.tree.leaves(self))
+        return bytes_of(self)
 
     def unpack(self) -> jax.Array:
         """One code per element, in the logical shape. Float formats give their float32 values."""
@@ -281,6 +281,11 @@ def _unpack(parts: Parts) -> jax.Array:
     return _codec.decode(parts.codes(), fmt) if fmt.kind == "float" else parts.codes()
 
 
+def bytes_of(tree: Any) -> int:
+    """Of a pytree of arrays, which may be traced or abstract."""
+    return sum(math.prod(leaf.shape) * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))
+
+
 def from_parts(
     parts: Parts, dtype: np.dtype, name: str | None = None, transform: InputTransform | None = None
 ) -> QTensor:
@@ -300,7 +305,7 @@ def parts_of(q: QTensor) -> Parts:
     parts.check()
     if q.input_transform is not None:
         _transform.check(q.input_transform, parts.shape)
-    stored = np.dtype(np.uint8) if q._layout.packed else q._layout.format.code_dtype
+    stored = q._layout.stored_dtype
     if q.packed.dtype != stored and not q._layout.held:
         raise TypeError(
             f"This QTensor's codes have dtype {q.packed.dtype}, but {q.scheme} stores {stored}. "

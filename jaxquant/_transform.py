@@ -75,7 +75,7 @@ def fitted(transform: Any, shape: Shape) -> InputTransform:
             scale = jnp.asarray(scale, _exact.working_dtype(scale.dtype))
         if permutation is not None:
             permutation = _with_rank("permutation", permutation, axes, shape)
-            _check_permutation(permutation, axes, length)
+            check_permutation(permutation, axes, length)
             permutation = jnp.asarray(permutation, jnp.int32)
     result = InputTransform(
         tuple(axis - len(shape) for axis in axes),
@@ -108,7 +108,7 @@ def _fits(own: Shape, axes: Sequence[int], shape: Shape) -> bool:
     return all(m == n or (m == 1 and axis not in axes) for axis, (m, n) in pairs)
 
 
-def _check_permutation(permutation: Any, axes: tuple[int, ...], length: int) -> None:
+def check_permutation(permutation: Any, axes: tuple[int, ...], length: int) -> None:
     if not _inputs.is_concrete(permutation) or not permutation.size:
         return
     rows = np.moveaxis(np.asarray(permutation), axes, range(-len(axes), 0)).reshape(-1, length)

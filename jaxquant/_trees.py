@@ -1,7 +1,6 @@
-"""The weights in a tree of parameters, and separating what an optimizer may change."""
+"""The weights in a tree of parameters, and their names."""
 
 import dataclasses
-import math
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NoReturn
@@ -13,15 +12,14 @@ import numpy as np
 from jaxquant import _exact
 from jaxquant._blocks import Shape
 from jaxquant._contraction import Axes, Side
-from jaxquant._qtensor import QTensor
+from jaxquant._qtensor import QTensor, bytes_of
 from jaxquant._ranges import Range
 from jaxquant._recipe import Recipe
 from jaxquant._weights import Learned, Plan
 
-_STATISTICS = ("quant", "batch_stats")
-_COLLECTIONS = (*_STATISTICS, "cache", "intermediates", "perturbations")
+STATISTICS = ("quant", "batch_stats")
+_COLLECTIONS = (*STATISTICS, "cache", "intermediates", "perturbations")
 _VALUE = jax.tree_util.GetAttrKey("value")
-_RANGE = ("low", "high", "unit")
 
 
 class _Weight:
@@ -36,7 +34,7 @@ class _Weight:
 
     @property
     def nbytes(self) -> int:
-        return sum(math.prod(leaf.shape) * leaf.dtype.itemsize for leaf in jax.tree.leaves(self))
+        return bytes_of(self)
 
     def _refuse(self, *args: Any, **kwargs: Any) -> NoReturn:
         raise TypeError(
@@ -186,76 +184,17 @@ def by_name(tree: Any) -> tuple[dict[str, Any], Any]:
     return leaves, structure
 
 
-def partition(tree: Any) -> tuple[Any, Any]:
-    """`(trainable, frozen)`: two trees like `tree`, each with None where the other has the leaf.
-
-    Float arrays and differentiable QTensors are trainable. Other QTensors are frozen whole, scales
-    too, and so is every other leaf. So `jax.grad` and Optax take `trainable` as it is.
-    Running statistics are frozen too: `nnx.BatchStat`s, and Linen's "quant" and "batch_stats".
-
-    >>> params = {"w": jq.quantize(jnp.ones((4, 2)), "int4"), "b": jnp.zeros(2)}
-    >>> trainable, frozen = jq.partition(params)
-    >>> trainable["w"], frozen["b"]
-    (None, None)
-    """
-    leaves, structure = jax.tree.flatten(tree, _is_quantized)
-    is_linen = isinstance(tree, Mapping) and "params" in tree
-    trains: list[bool] = []
-    for path, node in jax.tree.leaves_with_path(tree, lambda n: is_weight(n) or _is_stat(n)):
-        fixed = _is_stat(node) or (is_linen and getattr(path[0], "key", None) in _STATISTICS)
-        if isinstance(node, PreparedWeight):
-            fields = jax.tree.leaves_with_path(node)
-            trains += [key.name not in _RANGE for (key,), _ in fields]
-        else:
-            trains += [not fixed and _is_trainable(x) for x in jax.tree.leaves(node, _is_quantized)]
-    trainable = [leaf if train else None for leaf, train in zip(leaves, trains, strict=True)]
-    frozen = [None if train else leaf for leaf, train in zip(leaves, trains, strict=True)]
-    return jax.tree.unflatten(structure, trainable), jax.tree.unflatten(structure, frozen)
+def collection_of(tree: Any, path: Sequence[Any]) -> Any:
+    """The collection that `path` lies in, if `tree` holds Linen's variables."""
+    return getattr(path[0], "key", None) if isinstance(tree, Mapping) and "params" in tree else None
 
 
 def state_paths(tree: Any) -> list[Any]:
     """The paths of what Flax keeps beside parameters: other collections and variables, and LoRA."""
-    is_linen = isinstance(tree, Mapping) and "params" in tree
     return [
         path
         for path, node in jax.tree.leaves_with_path(tree, is_variable)
-        if (is_linen and getattr(path[0], "key", None) in _COLLECTIONS)
+        if collection_of(tree, path) in _COLLECTIONS
         or (is_variable(node) and not is_variable(node, "Param"))
         or is_variable(node, "LoRAParam")
     ]
-
-
-def _is_quantized(node: Any) -> bool:
-    return isinstance(node, QTensor | ServedWeight)
-
-
-def _is_stat(node: Any) -> bool:
-    return is_variable(node, "BatchStat")
-
-
-def _is_trainable(leaf: Any) -> bool:
-    if isinstance(leaf, QTensor):
-        return leaf._layout.held
-    has_dtype = hasattr(leaf, "dtype") and not isinstance(leaf, type | ServedWeight)
-    return has_dtype and jnp.issubdtype(leaf.dtype, jnp.inexact)
-
-
-def combine(trainable: Any, frozen: Any) -> Any:
-    """The tree that `partition` took apart.
-
-    >>> params = {"w": jq.quantize(jnp.ones((4, 2)), "int4"), "b": jnp.zeros(2)}
-    >>> jq.combine(*jq.partition(params))["w"] is params["w"]
-    True
-    """
-
-    def either(path: Any, a: Any, b: Any) -> Any:
-        if a is not None and b is not None:
-            raise ValueError(
-                f"Both trees have a value at {jax.tree_util.keystr(path) or 'the root'}, where one "
-                "must have None. combine takes the two halves that jq.partition gives."
-            )
-        return b if a is None else a
-
-    return jax.tree.map_with_path(
-        either, trainable, frozen, is_leaf=lambda node: node is None or _is_quantized(node)
-    )

@@ -57,15 +57,13 @@ def recording() -> Iterator[list[Use]]:
 @contextlib.contextmanager
 def named(name: str) -> Iterator[None]:
     """Attribute the errors, warnings and uses in this block to the parameter `name`."""
-    token = _name.set(name)
     try:
-        yield
+        with _setting(_name, name):
+            yield
     except (TypeError, ValueError) as error:
         if type(error) not in (TypeError, ValueError):
             raise  # JAX's own subclasses cannot be rebuilt from a message.
         raise type(error)(f"{name}: {error}").with_traceback(error.__traceback__) from None
-    finally:
-        _name.reset(token)
 
 
 @contextlib.contextmanager

@@ -1,5 +1,6 @@
 import ast
 import doctest
+import graphlib
 import importlib
 import re
 import subprocess
@@ -20,8 +21,8 @@ SOURCES = sorted((ROOT / "jaxquant").rglob("*.py"))
 LAYERS = """
     _names _formats _blocks _exact _packing _codec _inputs _scheme _layout _parts _calibration
     _rounding _contraction _rows _adopting _indexing _rearranging _transform _usage _qtensor _xla
-    _kernels _ops _recipe _weights _ranges _training _layer_products _methods _trees _params _slots
-    _placing _tracing nnx linen _files checkpoint _report interop testing __init__
+    _kernels _ops _recipe _weights _ranges _training _layer_products _methods _trees _freezing
+    _params _slots _placing _tracing nnx linen _files checkpoint _report interop testing __init__
 """.split()  # noqa: SIM905
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*runs on XLA")
@@ -45,6 +46,16 @@ def test_imports_run_one_way():
             if package == "jaxquant" and LAYERS.index(layer) > LAYERS.index(own):
                 upward.add((own, name))
     assert upward == {("_qtensor", "jaxquant._ops.products.matmul")}
+
+
+def test_no_modules_import_each_other():
+    paths = {".".join(path.relative_to(ROOT).with_suffix("").parts): path for path in SOURCES}
+    graph = {
+        module: {own for name in imports(path) for own in (name, name.rpartition(".")[0])}
+        for module, path in paths.items()
+    }
+    graph["jaxquant._qtensor"].remove("jaxquant._ops.products")
+    graphlib.TopologicalSorter(graph).prepare()  # Raises with any cycle.
 
 
 def test_no_private_jax_or_flax_module_is_used():

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jaxquant import _blocks, _names, _slots, _usage
+from jaxquant import _blocks, _names, _placing, _slots, _usage
 from jaxquant._blocks import Shape
 from jaxquant._files import values
 from jaxquant._files.arrays import Stored
@@ -15,7 +15,7 @@ from jaxquant._qtensor import QTensor
 from jaxquant._recipe import for_serving
 from jaxquant._scheme import Scheme
 from jaxquant._slots import Path, Slot
-from jaxquant._trees import PreparedWeight, ServedWeight, is_weight
+from jaxquant._trees import PreparedWeight, is_weight
 from jaxquant._weights import Plan
 
 
@@ -127,7 +127,7 @@ def _served(weight: Any) -> tuple[Any, ...]:
     """What `weight` computes with, or will once it is converted."""
     if isinstance(weight, PreparedWeight):
         return *_effect(weight.plan), False
-    q = weight.codes if isinstance(weight, ServedWeight) else weight
+    q = _placing.main_part(weight)
     inputs = (None, False) if q is weight else (weight.recipe.activations, weight.recipe.static)
     return _meaning(q.scheme, q.shape), *inputs, q._layout.held
 

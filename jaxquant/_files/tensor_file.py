@@ -33,7 +33,7 @@ DTYPES = {
 }
 _ALIGNMENT = 64
 _LONGEST_HEADER = 10**8  # The library's limit.
-_AGAIN = "Copy or download it again."
+AGAIN = "Copy or download it again."
 
 
 def as_path(path: PathName) -> Path:
@@ -89,7 +89,7 @@ class TensorFile:
                 f"it to one of {', '.join(DTYPES)}."
             )
         if math.prod(filter(None, info["shape"])) >= 2**56 or len(info["shape"]) > 32:
-            raise ValueError(f"{self.path}: tensor {name!r} claims shape {info['shape']}. {_AGAIN}")
+            raise ValueError(f"{self.path}: tensor {name!r} claims shape {info['shape']}. {AGAIN}")
         return jax.ShapeDtypeStruct(info["shape"], jnp.dtype(DTYPES[info["dtype"]]))
 
     def read(self, name: str) -> np.ndarray:
@@ -109,11 +109,11 @@ class TensorFile:
         head = self._stream.read(16)
         start = 8 + int.from_bytes(head[:8], "little")
         if head[8:].lstrip()[:1] != b"{" or head.startswith(b"GGUF"):
-            raise ValueError(f"{self.path} is not a safetensors file. {_advice(head)}")
+            raise ValueError(f"{self.path} is not a safetensors file. {advice(head)}")
         if start > min(status.st_size, _LONGEST_HEADER):
             raise ValueError(
                 f"{self.path} is truncated, or not a safetensors file: it has {status.st_size} "
-                f"bytes, and claims a header of {start}. {_AGAIN}"
+                f"bytes, and claims a header of {start}. {AGAIN}"
             )
         self._stream.seek(8)
         text = self._stream.read(start - 8)
@@ -122,7 +122,7 @@ class TensorFile:
                 pass
         except safetensors.SafetensorError as error:
             fault = _fault(text, status.st_size - start) or f"is damaged ({error})"
-            raise ValueError(f"{self.path} {fault}. {_AGAIN}") from None
+            raise ValueError(f"{self.path} {fault}. {AGAIN}") from None
         if not os.path.samestat(status, self.path.stat()):
             # A save replaced the file, so the library may have judged the new one.
             self._stream.close()
@@ -131,12 +131,15 @@ class TensorFile:
         return json.loads(text), start
 
 
-def _advice(head: bytes) -> str:
+def advice(head: bytes) -> str:
+    """For a file of another kind than was expected, from its first 16 bytes."""
     if head.startswith(b"GGUF"):
         return "It is GGUF, which jq.interop.load_gguf opens."
     if head.startswith(b"version https"):
         return "It is a Git LFS pointer: fetch the file with `git lfs pull`."
-    return "Check the path." if len(head) > 8 else f"It has only {len(head)} bytes. {_AGAIN}"
+    if head[8:9] == b"{":
+        return "For safetensors, use jq.load or jq.interop.load_huggingface."
+    return "Check the path." if len(head) > 8 else f"It has only {len(head)} bytes. {AGAIN}"
 
 
 def _fault(text: bytes, available: int) -> str | None:

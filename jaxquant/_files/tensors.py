@@ -84,7 +84,7 @@ def _check_arrays(q: Any, shape: Shape) -> None:
     stored = [shape[axis] for axis in layout.order(len(shape))]
     if layout.packed:
         stored[-1] = -(-stored[-1] * layout.format.bits // 8)
-    codes = np.dtype(np.uint8) if layout.packed else layout.format.code_dtype
+    codes = layout.stored_dtype
     grid = _blocks.grid(shape, layout.block(len(shape)))
 
     def require(holds: bool, array: Any, needed: str) -> None:
@@ -135,5 +135,5 @@ def _read_transform(record: Any, shape: Shape, reader: Reader) -> InputTransform
 
 
 def _checked_permutation(axes: tuple[int, ...], length: int, permutation: Any) -> Any:
-    _transform._check_permutation(permutation, axes, length)
+    _transform.check_permutation(permutation, axes, length)
     return permutation

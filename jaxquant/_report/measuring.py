@@ -72,10 +72,10 @@ def report(
     shapes = {}
     for name in sorted(matrices, key=_in_natural_order):
         array, role = floats.arrays[name], roles[name]
-        size = versions.bytes_of(array)
+        size = versions.array_bytes(array)
         if name not in coded:
             reason = role if isinstance(role, str) else "no rule chose it"
-            after = versions.bytes_of(small.arrays.get(name))
+            after = versions.array_bytes(small.arrays.get(name))
             layers.append(
                 Layer(name, len(layers), array.shape, "float", size, after, "float", reason)
             )

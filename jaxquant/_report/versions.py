@@ -7,7 +7,7 @@ from typing import Any
 import jax
 
 from jaxquant import _trees
-from jaxquant._qtensor import QTensor
+from jaxquant._qtensor import QTensor, bytes_of
 from jaxquant._ranges import Range
 from jaxquant._recipe import Recipe
 from jaxquant._tracing import fusing
@@ -28,11 +28,11 @@ class Version:
 
     @property
     def nbytes(self) -> int:
-        return sum(map(bytes_of, jax.tree.leaves(self.state)))
+        return array_bytes(self.state)
 
 
-def bytes_of(leaf: Any) -> int:
-    return leaf.size * leaf.dtype.itemsize if _trees.is_array(leaf) else 0
+def array_bytes(tree: Any) -> int:
+    return bytes_of(list(filter(_trees.is_array, jax.tree.leaves(tree))))
 
 
 @dataclasses.dataclass(frozen=True)

@@ -33,8 +33,7 @@ def grid(fmt: Format) -> np.ndarray:
         return np.arange(fmt.lo, fmt.hi + 1)
     if fmt.kind == "codebook":
         return np.array(fmt.table)
-    with jax.ensure_compile_time_eval():
-        values = np.asarray(_codec.decode(jnp.arange(2**fmt.bits, dtype=jnp.uint8), fmt))
+    values = _codec.float_values(fmt)
     return np.unique(values[np.isfinite(values)])
 
 

@@ -53,9 +53,7 @@ class Builder:
     def array(self, array: np.ndarray, cast: bool = True) -> Tensor:
         if cast and self.dtype is not None and jnp.issubdtype(array.dtype, jnp.floating):
             array = _placing.cast(array, self.dtype)
-        # JAX would cut a 64-bit type in half without a word.
-        fits = jax.dtypes.canonicalize_dtype(array.dtype) == array.dtype
-        return jax.device_put(array) if fits else array
+        return _placing.put(array, None)
 
     def quantized(
         self,

@@ -8,11 +8,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxquant import _usage
-from jaxquant._files.tensor_file import DTYPES, PathName, aligned_empty, as_path
+from jaxquant._files.tensor_file import AGAIN, DTYPES, PathName, aligned_empty, as_path
 from jaxquant.interop import _extras, _gguf_header
 from jaxquant.interop._building import Builder, Tensor, progress
 from jaxquant.interop._gguf_blocks import QUANTIZED
-from jaxquant.interop._gguf_header import AGAIN, Entry
+from jaxquant.interop._gguf_header import Entry
 
 
 def load_gguf(

@@ -16,9 +16,9 @@ from typing import Any
 import numpy as np
 
 from jaxquant._blocks import Shape
+from jaxquant._files.tensor_file import AGAIN, advice
 from jaxquant.interop import _extras
 
-AGAIN = "Copy or download it again."
 _VERSIONS = (2, 3)
 _MOST_AXES = 4
 _LONGEST = 2**22  # Of a list. The largest vocabularies are far shorter.
@@ -161,14 +161,7 @@ def read(path: Path) -> Header:
     with open(path, "rb") as stream:
         head = stream.read(16)
         if not head.startswith(b"GGUF"):
-            advice = (
-                f"It has only {len(head)} bytes. {AGAIN}" if len(head) < 4 else "Check the path."
-            )
-            if head.startswith(b"version https"):
-                advice = "It is a Git LFS pointer: fetch the file with `git lfs pull`."
-            elif head[8:9] == b"{":
-                advice = "For safetensors, use jq.load or jq.interop.load_huggingface."
-            raise ValueError(f"{path} is not a GGUF file. {advice}")
+            raise ValueError(f"{path} is not a GGUF file. {advice(head)}")
         with mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ) as data:
             return _parse(_Cursor(path, data))
 

@@ -10,7 +10,7 @@ from numpy.typing import DTypeLike
 
 from jaxquant._ops.quantization import quantize
 from jaxquant._qtensor import QTensor
-from jaxquant._scheme import Scheme
+from jaxquant._scheme import Scheme, as_scheme
 from jaxquant.testing import oracle
 from jaxquant.testing._blocks import grid_shape, place_in_block, spread
 from jaxquant.testing._floats import working_dtype
@@ -97,7 +97,7 @@ def make_tensor(
 
     >>> original, quantized = jq.testing.make_tensor("ties", (64, 8), jq.Scheme("int4", (32, 1)))
     """
-    scheme = scheme if isinstance(scheme, Scheme) else Scheme(scheme)
+    scheme = as_scheme(scheme)
     if kind == "ties":
         original = _ties(tuple(shape), scheme, np.dtype(dtype), seed)
     else:
