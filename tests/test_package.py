@@ -83,11 +83,17 @@ def test_docstring_examples():
 @pytest.mark.parametrize(
     "page", [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))], ids=lambda path: path.name
 )
-def test_the_manuals_snippets_run_and_its_links_lead_somewhere(page):
+def test_the_manuals_snippets_run_and_its_links_lead_somewhere(page, monkeypatch):
+    monkeypatch.chdir(ROOT)
     text = page.read_text()
     exec("\n".join(re.findall(r"```python\n(.*?)```", text, re.S)), {"__name__": "manual"})
-    for target in re.findall(r"\]\((?!https:)([^)#]+)", text):
-        assert (page.parent / target).exists()
+    assert "```py\n" not in text, "Mark it as python, so that it runs."
+    for target, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)", text):
+        linked = page.parent / (target or page.name)
+        assert linked.exists()
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", linked.read_text().lower(), re.M)
+            assert anchor in [re.sub(r"[^\w -]", "", own).replace(" ", "-") for own in headings]
 
 
 def test_the_api_reference_is_that_of_the_docstrings():
