@@ -119,7 +119,7 @@ class QTensor:
     @property
     def nbytes(self) -> int:
         """The true bytes of codes, scales, offsets and any input transform together."""
-        return sum(math.prod(leaf.shape) * leaf.dtype.itemsize for leaf in jax.tree.leaves(self))
+        return bytes_of(self)
 
     def unpack(self) -> jax.Array:
         """One code per element, in the logical shape. Float formats give their float32 values."""
@@ -241,10 +241,15 @@ class QTensor:
         facts = [self._name] if self._name else []  # JAX's own errors print this.
         try:
             facts += [f"{self.dtype}{list(self.shape)}", kind, f"block={self.scheme.block}"]
-            bits = f"{8 * self.nbytes / self.size:.2f} bits each" if self.size else "empty"
-            size = [f"{self.nbytes:,} bytes", bits]
-        except (AttributeError, TypeError, ValueError):  # The leaves are specs, or the like.
-            facts, size = [kind, f"block={scheme.block}"], [f"packed={self.packed!r}"]
+            size = []
+            if not any(map(jax.export.is_symbolic_dim, self.shape)):
+                bits = f"{8 * self.nbytes / self.size:.2f} bits each" if self.size else "empty"
+                size = [f"{self.nbytes:,} bytes", bits]
+        except (AttributeError, TypeError, ValueError):  # Leaves are specs, or have lost an axis.
+            packed = repr(self.packed)
+            if hasattr(self.packed, "dtype") and hasattr(self.packed, "shape"):
+                packed = f"{self.packed.dtype}{list(self.packed.shape)}"
+            facts, size = [kind, f"block={scheme.block}"], [f"packed={packed}"]
         facts += ["affine"] * (self.offset is not None)
         facts += ["transformed"] * (self.input_transform is not None)
         return f"QTensor({', '.join(facts + size)})"
@@ -276,6 +281,11 @@ def _unpack(parts: Parts) -> jax.Array:
     return _codec.decode(parts.codes(), fmt) if fmt.kind == "float" else parts.codes()
 
 
+def bytes_of(tree: Any) -> int:
+    """Of a pytree of arrays, which may be traced or abstract."""
+    return sum(math.prod(leaf.shape) * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))
+
+
 def from_parts(
     parts: Parts, dtype: np.dtype, name: str | None = None, transform: InputTransform | None = None
 ) -> QTensor:
@@ -295,7 +305,7 @@ def parts_of(q: QTensor) -> Parts:
     parts.check()
     if q.input_transform is not None:
         _transform.check(q.input_transform, parts.shape)
-    stored = np.dtype(np.uint8) if q._layout.packed else q._layout.format.code_dtype
+    stored = q._layout.stored_dtype
     if q.packed.dtype != stored and not q._layout.held:
         raise TypeError(
             f"This QTensor's codes have dtype {q.packed.dtype}, but {q.scheme} stores {stored}. "

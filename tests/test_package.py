@@ -1,5 +1,6 @@
 import ast
 import doctest
+import graphlib
 import importlib
 import re
 import subprocess
@@ -20,8 +21,8 @@ SOURCES = sorted((ROOT / "jaxquant").rglob("*.py"))
 LAYERS = """
     _names _formats _blocks _exact _packing _codec _inputs _scheme _layout _parts _calibration
     _rounding _contraction _rows _adopting _indexing _rearranging _transform _usage _qtensor _xla
-    _kernels _ops _recipe _weights _ranges _training _layer_products _methods _trees _params _slots
-    _placing _tracing nnx linen _files checkpoint _report interop testing __init__
+    _kernels _ops _recipe _weights _ranges _training _layer_products _methods _trees _freezing
+    _params _slots _placing _tracing nnx linen _files checkpoint _report interop testing __init__
 """.split()  # noqa: SIM905
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*runs on XLA")
@@ -45,6 +46,16 @@ def test_imports_run_one_way():
             if package == "jaxquant" and LAYERS.index(layer) > LAYERS.index(own):
                 upward.add((own, name))
     assert upward == {("_qtensor", "jaxquant._ops.products.matmul")}
+
+
+def test_no_modules_import_each_other():
+    paths = {".".join(path.relative_to(ROOT).with_suffix("").parts): path for path in SOURCES}
+    graph = {
+        module: {own for name in imports(path) for own in (name, name.rpartition(".")[0])}
+        for module, path in paths.items()
+    }
+    graph["jaxquant._qtensor"].remove("jaxquant._ops.products")
+    graphlib.TopologicalSorter(graph).prepare()  # Raises with any cycle.
 
 
 def test_no_private_jax_or_flax_module_is_used():
@@ -72,11 +83,17 @@ def test_docstring_examples():
 @pytest.mark.parametrize(
     "page", [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))], ids=lambda path: path.name
 )
-def test_the_manuals_snippets_run_and_its_links_lead_somewhere(page):
+def test_the_manuals_snippets_run_and_its_links_lead_somewhere(page, monkeypatch):
+    monkeypatch.chdir(ROOT)
     text = page.read_text()
     exec("\n".join(re.findall(r"```python\n(.*?)```", text, re.S)), {"__name__": "manual"})
-    for target in re.findall(r"\]\((?!https:)([^)#]+)", text):
-        assert (page.parent / target).exists()
+    assert "```py\n" not in text, "Mark it as python, so that it runs."
+    for target, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)", text):
+        linked = page.parent / (target or page.name)
+        assert linked.exists()
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", linked.read_text().lower(), re.M)
+            assert anchor in [re.sub(r"[^\w -]", "", own).replace(" ", "-") for own in headings]
 
 
 def test_the_api_reference_is_that_of_the_docstrings():

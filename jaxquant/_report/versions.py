@@ -7,7 +7,7 @@ from typing import Any
 import jax
 
 from jaxquant import _trees
-from jaxquant._qtensor import QTensor
+from jaxquant._qtensor import QTensor, bytes_of
 from jaxquant._ranges import Range
 from jaxquant._recipe import Recipe
 from jaxquant._tracing import fusing
@@ -28,11 +28,11 @@ class Version:
 
     @property
     def nbytes(self) -> int:
-        return sum(map(bytes_of, jax.tree.leaves(self.state)))
+        return array_bytes(self.state)
 
 
-def bytes_of(leaf: Any) -> int:
-    return leaf.size * leaf.dtype.itemsize if _trees.is_array(leaf) else 0
+def array_bytes(tree: Any) -> int:
+    return bytes_of(list(filter(_trees.is_array, jax.tree.leaves(tree))))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -54,8 +54,8 @@ class Coded:
 
 def only_prepared(name: str) -> ValueError:
     return ValueError(
-        f"{name} is prepared, and has no codes to report on yet. Call jq.nnx.convert or "
-        "jq.convert_params first."
+        f"{name} is prepared, and so has neither float products nor codes. Pass the float model, "
+        "and then what jq.nnx.convert or jq.convert_params gives."
     )
 
 
@@ -66,7 +66,7 @@ def of_tree(tree: Any, forward: Forward | None) -> tuple[Version, dict[str, Code
             "parameters and a batch that runs the model."
         )
     leaves, structure = _trees.by_name(tree)
-    run = fusing.fuse(forward or _call)
+    run = fused(forward)
 
     def fn(arrays: Mapping[str, Any], batch: Any) -> Any:
         return run(jax.tree.unflatten(structure, map(arrays.__getitem__, leaves)), batch)
@@ -76,5 +76,5 @@ def of_tree(tree: Any, forward: Forward | None) -> tuple[Version, dict[str, Code
     return Version(fn, leaves, tree, fixed), coded
 
 
-def _call(model: Any, batch: Any) -> Any:
-    return model(batch)
+def fused(forward: Forward | None) -> Forward:
+    return fusing.fuse(forward or (lambda model, batch: model(batch)))
