@@ -47,6 +47,11 @@ def as_float_dtype(dtype: Any, name: str = "dtype") -> np.dtype:
     return jnp.dtype(dtype)
 
 
+def as_precision(precision: Any) -> Any:
+    """One that can be hashed."""
+    return tuple(precision) if isinstance(precision, list) else precision
+
+
 def as_real_array(name: str, value: Any) -> Any:
     array = as_array(name, value)
     if array.dtype == bool or jnp.issubdtype(array.dtype, jnp.complexfloating):

@@ -15,7 +15,7 @@ from jax import lax
 
 from jaxquant import _ranges, _training, _usage
 from jaxquant._contraction import Contraction
-from jaxquant._ops import choice, products, ragged, transforms
+from jaxquant._ops import choice, dispatch, products, ragged, transforms
 from jaxquant._ops.autodiff import varying_together
 from jaxquant._ops.convolution import conv_general_dilated
 from jaxquant._ops.einsum import chain
@@ -111,10 +111,13 @@ def contract(
     x, axes = transforms.widened(x, weight, axes)
     left, right, order = axes.left, axes.right, axes.result_order
     numbers = (left.contracted, right.contracted), (left.batch, right.batch)
-    sharding = _before_transposing(out_sharding, order)
+    places = [order.index(axis) for axis in range(len(order))]
+    sharding = products.rearranged(out_sharding, len(order), places)
+    of_codes = dispatch.FAST_ACCUMULATION if recipe.fast_accumulation else precision
 
     def multiply(a: Any, b: Any, **options: Any) -> jax.Array:
-        arguments = numbers, precision, preferred_element_type
+        own = of_codes if isinstance(a, QTensor) else precision
+        arguments = numbers, own, preferred_element_type
         return products.dot_general(a, b, *arguments, out_sharding=sharding, **options)
 
     if recipe.gradients is None or not isinstance(weight, Master | Coded):
@@ -126,16 +129,7 @@ def contract(
     q, x = _quantize_input(recipe, inputs, x, left.contracted)
     y = multiply(q, weight.codes())
     axes = Contraction.of(numbers, x.shape, weight.shape)
-    return _training.with_gradients(y, x, weight.array, recipe, axes, precision).transpose(order)
-
-
-def _before_transposing(sharding: Any, order: tuple[int, ...]) -> Any:
-    if sharding is None or list(order) == sorted(order):
-        return sharding
-    if isinstance(sharding, jax.NamedSharding):
-        return sharding.update(spec=_before_transposing(sharding.spec, order))
-    names = (*sharding, *[None] * len(order))
-    return sharding.update(partitions=tuple(names[order.index(a)] for a in range(len(order))))
+    return _training.with_gradients(y, x, weight.array, recipe, axes, of_codes).transpose(order)
 
 
 def einsum(

@@ -39,6 +39,8 @@ class Recipe:
         block: tiles of (contracted, output) elements that share a scale, in place of `group`.
             Activations then get a scale for each `block[0]` contracted elements.
         narrow: as in `Scheme`. With "int2" and "absmean", the weights are ternary.
+        fast_accumulation: let the GPU's kernel keep an fp8 product's whole sum in the tensor core.
+            That is faster, and loses bits where most terms have one sign.
 
     >>> jq.Recipe.named("w4a16", group=64)
     Recipe('int4', group=64, symmetric=False)
@@ -57,6 +59,7 @@ class Recipe:
     scale_dtype: Any = None
     block: tuple[int | None, int | None] | None = None
     narrow: bool = False
+    fast_accumulation: bool = False
 
     def __post_init__(self) -> None:
         if isinstance(self.weights, str) and self.weights in _NAMED and self.weights != "nf4":
@@ -88,6 +91,13 @@ class Recipe:
         scale_dtype = None if self.scale_dtype is None else scheme.scale_dtype
         vars(self).update(weights=scheme.format, block=block, scale_dtype=scale_dtype)
         vars(self).update(calibration=scheme.calibration)
+        both = self.weights, self.activations
+        if as_flag("fast_accumulation", self.fast_accumulation) and not set(both) <= set(_FP8):
+            raise ValueError(
+                "fast_accumulation=True is for fp8 weights times fp8 activations; got "
+                f"weights={both[0]!r} and activations={both[1]!r}. Remove it, or start from "
+                "Recipe.named('fp8')."
+            )
         if self.gradients is not None:
             vars(self).update(gradients=_formats.canonical_name(self.gradients))
             self._check_gradients()
@@ -151,7 +161,8 @@ class Recipe:
 
 
 _METHODS = ("rtn", "hqq", "gptq", "awq", "smoothquant", "auto")
-_GRADIENTS = ("float8_e5m2", "float8_e4m3fn", "int8")
+_FP8 = ("float8_e5m2", "float8_e4m3fn")
+_GRADIENTS = (*_FP8, "int8")
 _NAMED: dict[str, dict[str, Any]] = {
     "w8a16": {"weights": "int8"},
     "w4a16": {"weights": "int4", "group": 128, "symmetric": False},

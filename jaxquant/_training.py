@@ -15,7 +15,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.custom_derivatives import SymbolicZero
 
-from jaxquant import _usage
+from jaxquant import _inputs, _usage
 from jaxquant._contraction import Axes, Contraction
 from jaxquant._ops import choice, dispatch, meshes
 from jaxquant._ops.autodiff import Saved, varying_together
@@ -39,7 +39,7 @@ def with_gradients(
     y: jax.Array, x: jax.Array, weight: jax.Array, recipe: Recipe, axes: Contraction, precision: Any
 ) -> jax.Array:
     """`y`, which passes to `x` and `weight` the gradients of their product, computed in 8 bits."""
-    precision = tuple(precision) if isinstance(precision, list) else precision
+    precision = _inputs.as_precision(precision)
     how = _Backward(recipe, axes, precision, choice.resolve(None))
     return _attach(how, *varying_together(y, x, weight))
 

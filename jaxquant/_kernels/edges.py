@@ -28,7 +28,8 @@ def operand_tiles(shape: tuple[int, int, int], width: int, dtype: np.dtype, in_p
     """(stages, rows, columns) of shared memory for a tensor core, swizzled in rows of `width`.
 
     Panels take any number of rows. In one of `width` columns, tiles of 8 rows lie just as plain
-    rows do, so the same bytes are written as rows and read as tiles. The interpreter cannot do that.
+    rows do, so the same bytes are written as rows and read as tiles. The interpreter has no such
+    layouts, and needs x padded.
     """
     transforms = plgpu.TilingTransform((8, width)), plgpu.SwizzleTransform(width * dtype.itemsize)
     if not in_panels:
@@ -63,24 +64,25 @@ def result_type(m: int, n: int, dtype: np.dtype) -> jax.ShapeDtypeStruct:
 
 
 def buffer_shape(sides: int, tokens: int) -> tuple[int, ...]:
-    return sides, _BUFFERS, math.gcd(tokens, _TOKENS), 64
+    size = math.gcd(tokens, _TOKENS)
+    return sides, min(_BUFFERS, tokens // size), size, 64
 
 
-def buffers(sides: int, tokens: int, dtype: np.dtype) -> Any:
-    return plgpu.SMEM(buffer_shape(sides, tokens), dtype, transforms=swizzled(64 * dtype.itemsize))
+def buffers(shape: tuple[int, ...], dtype: np.dtype) -> Any:
+    return plgpu.SMEM(shape, dtype, transforms=swizzled(64 * dtype.itemsize))
 
 
 def write(
     y: Any, token: Any, column: Any, tokens: int, own: Any, values: Callable[[slice], jax.Array]
 ) -> None:
     """Transpose 64 rows of `values`, a few tokens at a time, through the buffers `own`."""
-    size = own.shape[1]
+    count, size = own.shape[:2]
     starts = range(0, tokens, size)
     for i, start in enumerate(starts):
         # Only the buffer that was filled last, in this call or the one before, may still be in use.
-        in_flight = _BUFFERS - 1 if i or len(starts) % _BUFFERS == 0 else 0
+        in_flight = count - 1 if i or len(starts) % count == 0 else 0
         plgpu.wait_smem_to_gmem(in_flight, wait_read_only=True)
-        tile = own.at[i % _BUFFERS]
+        tile = own.at[i % count]
         store_transposed(tile, values(slice(start, start + size)).astype(tile.dtype))
         plgpu.commit_smem()
         plgpu.copy_smem_to_gmem(tile, y.at[pl.ds(token + start, size), pl.ds(column, 64)])

@@ -20,7 +20,6 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxquant._kernels import edges, launching
-from jaxquant._kernels.planning import SHARED_BYTES
 from jaxquant._kernels.registers import (
     COLUMNS,
     MATRIX,
@@ -32,6 +31,10 @@ from jaxquant._kernels.registers import (
 )
 
 TILE_K = 128
+_SHARED_BYTES = 227 * 1024 - 1024  # Hopper's limit for a block, less barriers.
+# The tokens of a tile for which a warpgroup has registers: for one sum, for a total beside it, and
+# for both and the scales of each run.
+ONE_SUM, TWO_SUMS, SCALED_SUMS = 256, 208, 128
 
 
 @dataclasses.dataclass(frozen=True)
@@ -65,12 +68,30 @@ class Kernel:
         return pl.cdiv(self.k, TILE_K * self.run) * self.run
 
     @property
+    def takes_turns(self) -> bool:
+        """Whether one warpgroup multiplies while the other adds. Left alone, they fall in step."""
+        return self.tokens > SCALED_SUMS and self.run < self.steps
+
+    @property
+    def peers(self) -> int:
+        """The blocks of a cluster, which lie side by side and read x from the L2 cache as one."""
+        paired = pl.cdiv(self.n, self.rows) % 2 == self.cores % 2 == 0
+        return 2 if paired and self.tokens > SCALED_SUMS else 1
+
+    @property
     def tiles(self) -> tuple[int, int]:
-        return pl.cdiv(self.n, self.rows), pl.cdiv(self.m, self.tokens)
+        """Of a whole cluster."""
+        return pl.cdiv(self.n, self.rows * self.peers), pl.cdiv(self.m, self.tokens)
 
     @property
     def workers(self) -> int:
-        return min(math.prod(self.tiles), self.cores)
+        return min(math.prod(self.tiles), self.cores // self.peers)
+
+    @property
+    def result_buffers(self) -> tuple[int, ...]:
+        if self.takes_turns:
+            return self.sides, 1, self.tokens, 64
+        return edges.buffer_shape(self.sides, self.tokens)
 
 
 def choose_tiles(m: int, n: int, most_tokens: int, cores: int) -> tuple[int, int]:
@@ -80,13 +101,15 @@ def choose_tiles(m: int, n: int, most_tokens: int, cores: int) -> tuple[int, int
         tokens, sides = option
         rounds = math.ceil(math.ceil(m / tokens) * math.ceil(n / (64 * sides)) / cores)
         # Each warpgroup reads x from shared memory anew, and two alone leave gaps between runs.
-        multiplying = sides * (2 * tokens + 32) * (1.1 if sides < 3 and most_tokens < 256 else 1)
+        gaps = sides < 3 and most_tokens < ONE_SUM and tokens <= SCALED_SUMS
+        multiplying = sides * (2 * tokens + 32) * (1.1 if gaps else 1)
         loading = 2.5 * (tokens + 64 * sides)
         return rounds * max(multiplying, loading)
 
-    counts = {math.ceil(m / limit) for limit in (32, 64, 128, 256) if limit <= most_tokens}
+    counts = {math.ceil(m / limit) for limit in (32, 64, 128, most_tokens)}
     sizes = [math.ceil(m / count) for count in sorted(counts)]
-    tokens = [size + -size % (8 if size <= 32 else 32) for size in sizes]
+    step = 16 if most_tokens == TWO_SUMS else 32
+    tokens = [size + -size % (8 if size <= 32 else 32 if size <= 128 else step) for size in sizes]
     return min(
         ((t, sides) for t in tokens for sides in (2, 3, 1) if sides < 3 or t <= 128), key=cycles
     )
@@ -104,13 +127,17 @@ def multiply(
     m, n = kernel.m, kernel.n
     x, weight = edges.in_row_tiles(x), edges.in_row_tiles(weight)
     per_token, per_channel = jax.tree.map(_in_whole_rows, (per_token, per_channel))
-    token_width = (
-        kernel.tokens + -kernel.tokens % 32
-    )  # Each copy to shared memory starts at 128 bytes.
-    y_shape = edges.buffer_shape(kernel.sides, kernel.tokens)
-    stage_bytes = (TILE_K + 4 * len(per_token)) * (token_width + kernel.rows)
-    free = SHARED_BYTES - math.prod(y_shape) * kernel.out_dtype.itemsize
-    stages = min(free // stage_bytes, 8)
+    # Each copy to shared memory starts at 128 bytes.
+    token_width = kernel.tokens + -kernel.tokens % 32
+    stage_bytes = TILE_K * (kernel.tokens + kernel.rows)
+    stage_bytes += 4 * len(per_token) * (token_width + kernel.rows)
+    free = _SHARED_BYTES - math.prod(kernel.result_buffers) * kernel.out_dtype.itemsize
+    stages, paired = min(free // stage_bytes, 8), kernel.peers > 1
+    emptied = (
+        functools.partial(plgpu.ClusterBarrier, collective_axes=("peer",))
+        if paired
+        else plgpu.Barrier
+    )
 
     def tiles(rows: int, dtype: np.dtype) -> Any:
         width = math.gcd(kernel.k, TILE_K)
@@ -125,12 +152,15 @@ def multiply(
             "weight_tiles": tiles(kernel.rows, weight.dtype),
             "token_tiles": [plgpu.SMEM((stages, token_width), p.dtype) for p in per_token],
             "channel_tiles": [plgpu.SMEM((stages, kernel.rows), p.dtype) for p in per_channel],
-            "y_tiles": edges.buffers(kernel.sides, kernel.tokens, kernel.out_dtype),
+            "y_tiles": edges.buffers(kernel.result_buffers, kernel.out_dtype),
             "filled": plgpu.Barrier(num_arrivals=2 + 2 * len(per_token), num_barriers=stages),
-            "emptied": plgpu.Barrier(num_arrivals=kernel.sides, num_barriers=stages),
+            "emptied": emptied(num_arrivals=kernel.sides, num_barriers=stages),
+            "turns": plgpu.Barrier(num_barriers=kernel.sides),
         },
         grid=(kernel.workers,),
         grid_names=("worker",),
+        cluster=(kernel.peers,) if paired else (),
+        cluster_names=("peer",) if paired else (),
         num_threads=kernel.sides + 1,
         thread_name="warpgroup",
         name="eight_bit",
@@ -181,17 +211,23 @@ class _Block:
         def _() -> None:
             if registers:
                 plgpu.set_max_registers(registers[1], action="increase")
+            if self.kernel.takes_turns:
+                pl.when(self.side == self.kernel.sides - 1)(self.pass_turn)
             pl.loop(np.int32(0), self.rounds)(self.compute_tile)
+            if self.kernel.takes_turns:
+                pl.when(self.side == 0)(self.await_turn)
             plgpu.wait_smem_to_gmem(0)
 
-    def corner(self, turn: jax.Array) -> tuple[jax.Array, jax.Array]:
+    def corner(self, index: jax.Array) -> tuple[jax.Array, jax.Array]:
         """The first row of the weight and of x. Tiles that run together share both in L2."""
-        kernel, index = self.kernel, turn * self.kernel.workers + self.worker
+        kernel, tile = self.kernel, index * self.kernel.workers + self.worker
         row, token = (
-            plgpu.planar_snake(index, kernel.tiles, 1, 8)
+            plgpu.planar_snake(tile, kernel.tiles, 1, 8)
             if kernel.tiles[1] > 1
-            else (index, 0 * index)
+            else (tile, 0 * tile)
         )
+        if kernel.peers > 1:
+            row = row * kernel.peers + lax.axis_index("peer")
         return row * kernel.rows, token * kernel.tokens
 
     def slot(self, step: jax.Array) -> jax.Array:
@@ -203,17 +239,26 @@ class _Block:
     def release(self, step: jax.Array) -> None:
         plgpu.barrier_arrive(self.shared["emptied"].at[self.slot(step)])
 
-    def fetch_tile(self, turn: jax.Array) -> None:
-        kernel, shared, (row, token) = self.kernel, self.shared, self.corner(turn)
+    def await_turn(self) -> None:
+        plgpu.barrier_wait(self.shared["turns"].at[self.side])
+
+    def pass_turn(self) -> None:
+        plgpu.barrier_arrive(
+            self.shared["turns"].at[divmod_by(self.side + 1, self.kernel.sides)[1]]
+        )
+
+    def fetch_tile(self, index: jax.Array) -> None:
+        kernel, shared, (row, token) = self.kernel, self.shared, self.corner(index)
 
         @pl.loop(np.int32(0), np.int32(kernel.steps))
         def _(i: jax.Array) -> None:
-            step = turn * kernel.steps + i
+            step = index * kernel.steps + i
             slot, columns = self.slot(step), pl.ds(i * TILE_K, TILE_K)
             pl.when(step >= self.stages)(lambda: self.await_emptied(step))
             copy = functools.partial(plgpu.copy_gmem_to_smem, barrier=shared["filled"].at[slot])
             copy(self.weight.at[pl.ds(row, kernel.rows), columns], shared["weight_tiles"].at[slot])
-            copy(self.x.at[pl.ds(token, kernel.tokens), columns], shared["x_tiles"].at[slot])
+            x, peers = self.x.at[pl.ds(token, kernel.tokens), columns], kernel.peers > 1
+            copy(x, shared["x_tiles"].at[slot], collective_axes="peer" if peers else None)
             for sources, tiles, first in (
                 (self.per_token, shared["token_tiles"], token),
                 (self.per_channel, shared["channel_tiles"], row),
@@ -227,12 +272,17 @@ class _Block:
         shared, dtype = self.shared, jnp.int32 if self.x.dtype == jnp.int8 else jnp.float32
 
         def accumulate(accumulator: Any) -> jax.Array:
+            if self.kernel.takes_turns:
+                self.await_turn()
+
             @pl.loop(np.int32(0), np.int32(self.kernel.run))
             def _(i: jax.Array) -> None:
                 slot = self.slot(first + i)
                 plgpu.barrier_wait(shared["filled"].at[slot])
                 weight = shared["weight_tiles"].at[slot, pl.ds(64 * self.side, 64)]
                 plgpu.wgmma(accumulator, weight, shared["x_tiles"].at[slot].T)
+                if self.kernel.takes_turns:
+                    pl.when(i == self.kernel.run - 1)(self.pass_turn)
                 plgpu.wgmma_wait(1)
                 pl.when(i > 0)(lambda: self.release(first + i - 1))
 
@@ -256,8 +306,8 @@ class _Block:
 
         return scaled
 
-    def compute_tile(self, turn: jax.Array) -> None:
-        kernel, first = self.kernel, turn * self.kernel.steps
+    def compute_tile(self, index: jax.Array) -> None:
+        kernel, first = self.kernel, index * self.kernel.steps
         runs, last = kernel.steps // kernel.run, first + kernel.steps - 1
         zeros = plgpu.layout_cast(jnp.zeros(self.shape, jnp.float32), MATRIX)
 
@@ -275,14 +325,14 @@ class _Block:
 
         if kernel.scale_runs:
             total = lax.fori_loop(np.int32(0), np.int32(runs), add_scaled, zeros)
-            return self.store(turn, lambda tokens: total[:, tokens])
+            return self.store(index, lambda tokens: total[:, tokens])
         total = lax.fori_loop(np.int32(0), np.int32(runs - 1), add, zeros) if runs > 1 else None
         sums = self.sum_run(first + (runs - 1) * kernel.run)
         sums = sums if total is None else total + sums
         scaled = self.scaler(last)
-        self.store(turn, lambda tokens: scaled(sums[:, tokens], tokens.start))
+        self.store(index, lambda tokens: scaled(sums[:, tokens], tokens.start))
         self.release(last)
 
-    def store(self, turn: jax.Array, values: Callable[[slice], jax.Array]) -> None:
-        (row, token), own = self.corner(turn), self.shared["y_tiles"].at[self.side]
+    def store(self, index: jax.Array, values: Callable[[slice], jax.Array]) -> None:
+        (row, token), own = self.corner(index), self.shared["y_tiles"].at[self.side]
         edges.write(self.y, token, row + 64 * self.side, self.kernel.tokens, own, values)

@@ -37,16 +37,22 @@ def why_not(x: Parts, weight: Parts, axes: Contraction) -> str | None:
 
 
 def product(
-    x: Parts, weight: Parts, axes: Contraction, dtype: np.dtype, interpret: bool
+    x: Parts,
+    weight: Parts,
+    axes: Contraction,
+    dtype: np.dtype,
+    interpret: bool,
+    fast_accumulation: bool,
 ) -> jax.Array:
-    multiply = functools.partial(_multiply, dtype, interpret)
+    multiply = functools.partial(_multiply, dtype, interpret, fast_accumulation)
     y = batching.over_batch(multiply, rows_of(x, axes.left), rows_of(weight, axes.right))
     return axes.unflatten(y, x.shape, weight.shape)
 
 
-def _multiply(dtype: np.dtype, interpret: bool, x: Rows, weight: Rows) -> jax.Array:
+def _multiply(dtype: np.dtype, interpret: bool, fast: bool, x: Rows, weight: Rows) -> jax.Array:
     (m, k), n, is_integer = x.packed.shape, weight.packed.shape[0], x.format.kind == "integer"
-    steps, longest = math.ceil(k / TILE_K), _INTEGER_RUN if is_integer else _FP8_RUN[dtype.name]
+    steps = math.ceil(k / TILE_K)
+    longest = _INTEGER_RUN if is_integer else steps if fast else _FP8_RUN[dtype.name]
     groups = [rows.group // TILE_K for rows in (x, weight) if rows.group < k]
     if groups:
         run = max(r for r in range(1, longest + 1) if math.gcd(*groups) % r == 0)
@@ -75,10 +81,11 @@ def _multiply(dtype: np.dtype, interpret: bool, x: Rows, weight: Rows) -> jax.Ar
         per_token.append(sums(a) - (0 if a_zero is None else a_zero * lengths[:, None]))
         per_channel.append(per_run(b_zero, weight))
 
-    # A total beside the run's sum leaves registers for half the tokens.
-    tiles = eight_bit.choose_tiles(
-        m, n, 256 if run >= steps and not scale_runs else 128, device.cores()
-    )
+    if scale_runs or run < min(steps, 2):
+        most_tokens = eight_bit.SCALED_SUMS
+    else:
+        most_tokens = eight_bit.TWO_SUMS if run < steps else eight_bit.ONE_SUM
+    tiles = eight_bit.choose_tiles(m, n, most_tokens, device.cores())
     kernel = eight_bit.Kernel(m, n, k, run, scale_runs, *tiles, device.cores(), dtype, interpret)
     return eight_bit.multiply(kernel, a, b, per_token, per_channel)
 

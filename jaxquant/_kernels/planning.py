@@ -76,7 +76,13 @@ class Plan:
 
 @functools.cache
 def plan(problem: Problem) -> Plan:
-    return min(candidates(problem), key=lambda candidate: _cycles(problem, candidate))
+    best = min(candidates(problem), key=lambda candidate: _cycles(problem, candidate))
+    # Where a block streams many long rows, memory is faster at giving 256 bytes of each than 128.
+    streams = problem.bits == 4 and best.tokens <= 16 and best.row_warpgroups == 4
+    in_step = problem.group >= problem.k or 512 % problem.group == 0
+    longer = dataclasses.replace(best, tile_k=512, stages=2)
+    wanted = streams and in_step and problem.k >= 4096 * best.split
+    return longer if wanted and _stages(problem, longer) else best
 
 
 def candidates(problem: Problem) -> list[Plan]:

@@ -45,8 +45,14 @@ def _is_raised(precision: Any) -> bool:
 
 
 def product(
-    x: jax.Array | Parts, weight: Parts, axes: Contraction, dtype: np.dtype, interpret: bool
+    x: jax.Array | Parts,
+    weight: Parts,
+    axes: Contraction,
+    dtype: np.dtype,
+    fast_accumulation: bool,
+    interpret: bool,
 ) -> jax.Array:
+    options = {"fast_accumulation": fast_accumulation} if isinstance(x, Parts) else {}
     return _family(x, weight, axes).product(
-        x, weight, axes.following(weight.order), dtype, interpret
+        x, weight, axes.following(weight.order), dtype, interpret, **options
     )

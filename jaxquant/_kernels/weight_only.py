@@ -159,7 +159,7 @@ def _scratch(
             transforms=swizzled(kernel.panel * problem.bits // 8),
         ),
         "parameter_tiles": [parameter_tiles(p.dtype) for p in staged],
-        "y_tiles": edges.buffers(sides, plan.tokens, kernel.out_dtype),
+        "y_tiles": edges.buffers(edges.buffer_shape(sides, plan.tokens), kernel.out_dtype),
         "filled": plgpu.Barrier(num_arrivals=copies, num_barriers=plan.stages),
         "emptied": plgpu.Barrier(num_arrivals=sides, num_barriers=plan.stages),
     }
@@ -409,7 +409,7 @@ class _Block:
             return then(y)
         buffers = self.shared["sums"].at[self.side]
         mailbox, sent = self.outputs[1].at[self.tile, self.side], self.shared["sent"].at[self.side]
-        pieces, _, size = mailbox.shape
+        pieces, size = mailbox.shape[::2]
 
         @pl.when(self.part == 1)
         def _() -> None:
@@ -421,12 +421,12 @@ class _Block:
                 plgpu.copy_smem_to_gmem(buffers.at[i % 2], mailbox.at[i])
             plgpu.wait_smem_to_gmem(0)
 
+        def receive() -> None:
+            then(y + jnp.concatenate([load(mailbox.at[i]) for i in range(pieces)], 1))
+
         plgpu.barrier_arrive(sent)
         plgpu.barrier_wait(sent)
-
-        @pl.when(self.part == 0)
-        def _() -> None:
-            then(y + jnp.concatenate([load(mailbox.at[i]) for i in range(pieces)], 1))
+        pl.when(self.part == 0)(receive)
 
     def store(self, y: jax.Array) -> None:
         y = y if self.factor is None else y * self.factor[0]

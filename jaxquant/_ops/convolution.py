@@ -9,7 +9,7 @@ import jax
 import numpy as np
 from jax import lax
 
-from jaxquant import _usage
+from jaxquant import _inputs, _usage
 from jaxquant._ops import choice, meshes, products, transforms
 from jaxquant._qtensor import QTensor, parts_of
 from jaxquant._xla import convolution as xla
@@ -72,7 +72,7 @@ def conv_general_dilated(
         spans = [(count - 1) * step + 1 for count, step in zip(taps, dilation, strict=True)]
         pads = lax.padtype_to_pads([lhs.shape[a] for a in axes.lhs_spec[2:]], spans, strides, pads)
     pads = tuple((int(before), int(after)) for before, after in pads)
-    precision = tuple(precision) if isinstance(precision, list) else precision
+    precision = _inputs.as_precision(precision)
     window = xla.Window(strides, pads, spread, dilation, axes, *groups, precision)
     lhs, rhs = (parts_of(x) if isinstance(x, QTensor) else x for x in (lhs, rhs))
 

@@ -8,7 +8,7 @@ import jax
 import numpy as np
 from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
 
-from jaxquant import _exact, _usage
+from jaxquant import _exact, _inputs, _usage
 from jaxquant._contraction import Contraction
 from jaxquant._kernels import device
 from jaxquant._kernels import products as kernels
@@ -21,6 +21,8 @@ from jaxquant._qtensor import QTensor, parts_of
 from jaxquant._xla import integer_products
 from jaxquant._xla import products as xla
 
+FAST_ACCUMULATION = jax.lax.DotAlgorithmPreset.ANY_F8_ANY_F8_F32_FAST_ACCUM
+
 
 @dataclasses.dataclass(frozen=True)
 class _Product:
@@ -30,6 +32,7 @@ class _Product:
     path: choice.Implementation
     # A shard's part of a sum is wide. Its cotangent has no more bits than the sum's own dtype.
     sum_dtype: np.dtype | None = None
+    fast_accumulation: bool = False
 
 
 def product(
@@ -49,11 +52,14 @@ def product(
         transforms.is_transformed(left) and not transforms.is_transformed(right)
     ):
         return product(right, left, axes.swapped(), precision, dtype, implementation, out_sharding)
-    precision = tuple(precision) if isinstance(precision, list) else precision
+    asked = precision
+    # Only the 8-bit kernel has a faster way to sum. All else keeps its default.
+    fast = precision in (FAST_ACCUMULATION, FAST_ACCUMULATION.name)
+    precision = None if fast else _inputs.as_precision(precision)
 
     def multiply(a: Any, b: Any, dtype: np.dtype) -> jax.Array:
         if isinstance(a, QTensor) or isinstance(b, QTensor):
-            return product(a, b, axes, precision, dtype, implementation, out_sharding)
+            return product(a, b, axes, asked, dtype, implementation, out_sharding)
         if division := _divide(a, b, axes, out_sharding):
             return _per_shard(_Product(axes, precision, dtype, "xla"), division, a, b)
         return xla.float_product(a, b, axes, precision, dtype)
@@ -91,7 +97,7 @@ def product(
                 "pallas" if path == "auto" else path,
                 reason or kernels.name(x, weight, axes),
             )
-    how = _Product(axes, precision, dtype, path)
+    how = _Product(axes, precision, dtype, path, fast_accumulation=fast)
     if division:
         return _per_shard(how, division, x, weight)
     return _jitted(how, *varying_together(x, weight))
@@ -156,7 +162,7 @@ def _on_xla(how: _Product, x: Any, weight: Parts) -> jax.Array:
 
 
 def _on_kernel(how: _Product, x: Any, weight: Parts, interpret: bool) -> jax.Array:
-    return kernels.product(x, weight, how.axes, how.dtype, interpret)
+    return kernels.product(x, weight, how.axes, how.dtype, how.fast_accumulation, interpret)
 
 
 def _partitioned(how: _Product, x: Any, weight: Parts, interpret: bool = False) -> jax.Array:

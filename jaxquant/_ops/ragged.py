@@ -55,7 +55,7 @@ def ragged_dot(
     x, weight = products.as_operand("lhs", lhs), products.as_operand("rhs", rhs)
     sizes = _as_sizes(group_sizes, x.shape, weight.shape)
     dtype = products.result_dtype(preferred_element_type, x, weight)
-    precision = tuple(precision) if isinstance(precision, list) else precision
+    precision = _inputs.as_precision(precision)
     how = _Ragged(precision, dtype, choice.resolve(implementation))
     if 0 in x.shape + weight.shape:
         y = jnp.zeros((x.shape[0], weight.shape[2]), dtype)
