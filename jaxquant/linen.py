@@ -8,6 +8,7 @@ from typing import Any
 
 import jax
 from flax import linen as nn
+from jax.ad_checkpoint import checkpoint_name
 
 from jaxquant import _blocks, _inputs, _layer_products, _params, _ranges, _recipe, _usage, _weights
 from jaxquant._formats import FormatName
@@ -16,6 +17,7 @@ from jaxquant._qtensor import QTensor
 from jaxquant._ranges import Range
 from jaxquant._recipe import Recipe, Rules
 from jaxquant._scheme import Scheme, as_scheme
+from jaxquant._tracing.fusing import TO_ROUND
 from jaxquant._weights import Learned, Master, Plan
 
 __all__ = ["Conv", "Dense", "FakeQuantize"]
@@ -165,7 +167,7 @@ def _multiply(
             _check_scheme(kernel, plan)
         else:
             _record(layer, plan, name)
-            kernel = Master(kernel, x.dtype, plan, _learned(layer, plan))
+            kernel = Master(checkpoint_name(kernel, TO_ROUND), x.dtype, plan, _learned(layer, plan))
         return product(recipe, inputs, x, kernel, *args, **kwargs)
 
 

@@ -19,6 +19,8 @@ from jaxquant._tracing.views import View
 from jaxquant._trees import PreparedWeight, ServedWeight, Weight
 from jaxquant._weights import Learned, Master
 
+TO_ROUND = "jaxquant master"  # The `checkpoint_name` of a kernel that its own layer quantizes.
+
 
 def fuse(fn: Callable[..., Any], *, strict: bool = False) -> Callable[..., Any]:
     """`fn`, which now takes QTensors, and the trees of `quantize_params`, wherever it took arrays.
@@ -174,6 +176,14 @@ class _Fuser(replay.Replay):
         super().__init__()
         self.recipes = {name: getattr(weight, "recipe", None) for name, weight in weights.items()}
         self.strict = strict
+
+    def step(self, equation: Any, operands: list[Any]) -> Any:
+        if equation.params.get("name") == TO_ROUND and isinstance(operands[0], View):
+            raise ValueError(
+                f"{operands[0].name}: its jq.linen layer takes codes itself, and under fuse would "
+                "round their values again. Call it without fuse, or build it with recipe=None."
+            )
+        return super().step(equation, operands)
 
     def product(self, site: Site) -> jax.Array:
         view, recipe = site.view, self.recipes[site.view.name]

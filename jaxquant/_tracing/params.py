@@ -17,6 +17,9 @@ from jaxquant._tracing.survey import Role
 from jaxquant._trees import PreparedWeight, ServedWeight, Weight
 from jaxquant._weights import Plan
 
+# For each kind of model whose layers know that they are quantized, what makes it float again.
+MODELS: dict[type, Callable[[Any], Any]] = {}
+
 
 def quantize_params(
     fn: Callable[[Any, Any], Any], params: Any, recipe: Rules, *, data: Iterable[Any]
@@ -74,33 +77,56 @@ def convert_params(params: Any) -> Any:
     """
     leaves = jax.tree.leaves(params, _trees.is_weight)
     if not any(isinstance(leaf, PreparedWeight) for leaf in leaves):
+        if isinstance(params, tuple(MODELS)):
+            raise TypeError(
+                f"This {type(params).__name__} has no weight from prepare_params. For a model from "
+                "jq.nnx.prepare, call jq.nnx.convert."
+            )
         return _params.convert_variables(params)
-    return _map_weights(converted, params)
+    return _map_weights(converted, params, {})
 
 
 def dequantize_params(params: Any) -> Any:
     """`params` with a float array for each quantized or prepared weight: the values that it has.
 
-    The function takes the result without `fuse`, and then leaves its activations float.
+    The function takes the result without `fuse`, and then leaves its activations float. A model
+    from `jq.nnx` becomes a float model. The variables of `jq.linen` layers become those of the same
+    layers with `recipe=None`.
 
     >>> jq.dequantize_params({"w": jq.quantize(jnp.array([[0.4, 7.0]]), "int4")})["w"].tolist()
     [[0.0, 7.0]]
     """
-
-    def in_float(weight: Weight) -> jax.Array:
-        if isinstance(weight, PreparedWeight):
-            return fusing.rounded(weight, weight.dtype)
-        return dequantize(weight.codes if isinstance(weight, ServedWeight) else weight)
-
-    return _map_weights(in_float, params)
+    if _has_linen_recipes(params):
+        params = _params.convert_variables(params)
+    return _map_weights(values_of, params, MODELS)
 
 
-def _map_weights(fn: Callable[[Any], Any], params: Any) -> Any:
+def _has_linen_recipes(params: Any) -> bool:
+    quant = params.get(_params.COLLECTION) if isinstance(params, Mapping) else None
+    paths = (path for path, _ in jax.tree.leaves_with_path(quant))
+    return any(path[-1:] == (jax.tree_util.DictKey("recipe"),) for path in paths)
+
+
+def values_of(weight: Weight) -> jax.Array:
+    if isinstance(weight, PreparedWeight):
+        return fusing.rounded(weight, weight.dtype)
+    return dequantize(weight.codes if isinstance(weight, ServedWeight) else weight)
+
+
+def _map_weights(
+    fn: Callable[[Any], Any], params: Any, models: Mapping[type, Callable[[Any], Any]]
+) -> Any:
     def visit(path: Any, leaf: Any) -> Any:
+        for kind, whole in models.items():
+            if isinstance(leaf, kind):
+                return whole(leaf)
         with _usage.named(_trees.name_of(path) or "the weight"):
             return fn(leaf) if _trees.is_weight(leaf) else leaf
 
-    return jax.tree.map_with_path(visit, params, is_leaf=_trees.is_weight)
+    def is_leaf(node: Any) -> bool:
+        return _trees.is_weight(node) or isinstance(node, tuple(models))
+
+    return jax.tree.map_with_path(visit, params, is_leaf=is_leaf)
 
 
 def converted(weight: Weight) -> Weight:

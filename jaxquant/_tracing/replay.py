@@ -66,7 +66,7 @@ class Replay:
                 source_info_util.user_context(origin.traceback, name_stack=names),
                 equation.ctx.manager,
             ):
-                results = self._step(equation, read(equation.invars))
+                results = self.step(equation, read(equation.invars))
             results = results if equation.primitive.multiple_results else [results]
             values.update(zip(equation.outvars, results, strict=True))
         return read(jaxpr.outvars)
@@ -95,7 +95,7 @@ class Replay:
         """The float array for a view whose codes cannot enter a loop or a `shard_map`."""
         return self.derived(self.leave(view, _as_reason(error)), view, _as_reason(error))
 
-    def _step(self, equation: Any, operands: list[Any]) -> Any:
+    def step(self, equation: Any, operands: list[Any]) -> Any:
         if not any(isinstance(operand, View) for operand in operands):
             return self.other(equation, operands)
         name = equation.primitive.name

@@ -1,5 +1,6 @@
 """Quantizing Flax NNX models, and training them for it."""
 
+from jaxquant.nnx import _restoring  # noqa: F401  It extends jq.dequantize_params.
 from jaxquant.nnx._loading import load_weights
 from jaxquant.nnx._models import convert, prepare, quantize_model
 from jaxquant.nnx._modules import Conv, Embed, Linear

@@ -36,6 +36,11 @@ def fuse_methods(module: nnx.Module, names: Iterable[str]) -> None:
         object.__setattr__(module, "__class__", _subclass(original, fused, is_pytree))
 
 
+def unfuse_methods(module: nnx.Module) -> None:
+    if fused := vars(type(module)).get("_fused"):
+        object.__setattr__(module, "__class__", fused[0])
+
+
 @functools.cache
 def _subclass(original: type, names: frozenset[str], is_pytree: bool) -> Any:
     def reduce(self: Any, protocol: Any) -> Any:
@@ -157,7 +162,7 @@ def _traced(
 
     def as_float(leaf: Any) -> Any:
         is_ours = any(leaf is weight for weight in weights.values())
-        return params.dequantize_params(leaf) if is_ours else leaf
+        return params.values_of(leaf) if is_ours else leaf
 
     *results, written = fusing.run(in_float, weights)
     if any(

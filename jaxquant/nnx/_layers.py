@@ -144,6 +144,18 @@ def make_ready(layer: Any, plan: Plan, dtype: Any) -> None:
         object.__setattr__(layer, "__class__", _hooks.embed_class(type(layer)))
 
 
+def make_plain(layer: Any) -> None:
+    """Undo `make_ready` and `set_hook`."""
+    slot, kind = _slot(layer), type(layer)
+    layer.promote_dtype = layer.promote_dtype.original
+    if isinstance(layer, nnx.Embed):
+        delattr(layer, slot.attribute)
+        object.__setattr__(layer, "__class__", kind.__bases__[0])
+    else:
+        default = None if isinstance(layer, nnx.LinearGeneral) else slot.plain[0]
+        setattr(layer, slot.attribute, nnx.static(default))
+
+
 def set_hook(
     layer: Any, name: str, plan: Plan, learned: Learned, inputs: RunningRange | None, frozen: bool
 ) -> None:

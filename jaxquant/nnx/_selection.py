@@ -8,7 +8,7 @@ import jax
 import numpy as np
 from flax import nnx
 
-from jaxquant import _names, _recipe
+from jaxquant import _names, _recipe, _trees
 from jaxquant._recipe import Recipe
 from jaxquant._tracing import survey
 from jaxquant.nnx import _direct_weights, _reading
@@ -18,6 +18,7 @@ from jaxquant.nnx._variables import Quantized
 
 _KINDS = "Linear, LinearGeneral, Einsum, Conv or Embed"
 _PREPARED = "it is already prepared, and jq.nnx.convert gives it its codes"
+_QUANTIZED = "it is already quantized, and only the float model can be quantized"
 SHARED = "it is shared with a module that would use it as a float array, which takes data="
 _UNOWNED = f"no {_KINDS} layer owns it, and there is no data= to show its use"
 
@@ -69,6 +70,8 @@ def select(
         found = [matches[path] for path in weight.paths if path in matches]
         rule = min(found, key=lambda rule: rule.rank, default=None)
         if rule is not None and rule.recipe is not None:
+            if weight.obstacle is None and _trees.is_weight(weight.variable.get_raw_value()):
+                weight.obstacle = _QUANTIZED  # By quantize_params.
             ruled.append((weight, rule.recipe, rule.glob))
     reasons = _find_direct(model, [weight for weight, *_ in ruled], find)
     for weight, *_ in ruled:
@@ -162,7 +165,7 @@ def weights_of(model: nnx.Module) -> list[Weight]:
             continue
         above = [nodes.get(p[:i]) for p in paths for i in range(len(p))]
         if isinstance(node, Quantized):
-            weight.obstacle = "it is already quantized, and only the float model can be quantized"
+            weight.obstacle = _QUANTIZED
         elif id(node) in direct:
             weight.obstacle = _PREPARED
         elif not isinstance(node, nnx.Variable):

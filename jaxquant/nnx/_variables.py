@@ -98,3 +98,10 @@ def in_place_of(variable: nnx.Variable[Any], q: QTensor, name: str, **metadata: 
     if "out_sharding" in kept:
         kept["eager_sharding"] = False  # Flax would give every leaf the float weight's spec.
     return Quantized(q, **kept)
+
+
+def as_parameter(variable: Quantized) -> nnx.Param[Any]:
+    """The inverse of `in_place_of`, for a variable that holds a float array again."""
+    metadata = variable.get_metadata().items()
+    kept = {key: value for key, value in metadata if key not in ("quantized_from", "direct")}
+    return nnx.Param(variable.get_raw_value(), **kept)

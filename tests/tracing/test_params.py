@@ -131,3 +131,12 @@ def test_a_weight_only_recipe_reads_one_batch():
 def test_bad_input(params, rules, data, message):
     with pytest.raises((ValueError, TypeError), match=message):
         jq.quantize_params(linear, params, rules, data=data)
+
+
+def test_the_variables_of_our_linen_layers_are_rounded_once():
+    layer = jq.linen.Dense(32, use_bias=False, recipe="w8a16")
+    variables = layer.apply({"params": {"kernel": ONE["w"]}}, X, mutable=True)[1]
+    small = jq.convert_params(variables)
+    chex.assert_trees_all_equal(jq.dequantize_params(variables), jq.dequantize_params(small))
+    with pytest.raises(ValueError, match=r"params/kernel: its jq\.linen layer.*without fuse"):
+        jq.fuse(layer.apply)(small, X)

@@ -1,0 +1,60 @@
+"""From a quantized or prepared model back to a float one, for `jq.dequantize_params`."""
+
+from flax import nnx
+
+from jaxquant import _usage, _weights
+from jaxquant._slots import Slots
+from jaxquant._tracing import params
+from jaxquant._trees import PreparedWeight, is_weight
+from jaxquant.nnx import (
+    _copying,
+    _direct_weights,
+    _fused_methods,
+    _hooks,
+    _layers,
+    _selection,
+    _variables,
+)
+
+
+def in_float[M: nnx.Module](model: M) -> M:
+    """A copy of `model` with its layers' own products, and the values that its weights have."""
+    with _copying.to_change(model) as model:
+        _round(model)
+        for _, owner, _ in list(_direct_weights.owners(model)):
+            delattr(owner, _direct_weights.ATTRIBUTE)
+        slots = Slots(model)
+        for slot in slots.slots:
+            if is_weight(slot.value):
+                with _usage.named(slot.name):
+                    slot.value = params.values_of(slot.value)
+        slots.rebuild()
+        parameters = {}
+        for node in _copying.nodes(model).values():
+            if isinstance(node, _variables.Quantized):
+                parameters[id(node)] = _variables.as_parameter(node)
+            elif isinstance(node, nnx.Module):
+                _fused_methods.unfuse_methods(node)
+                if _layers.is_hooked(node):
+                    _layers.make_plain(node)
+        _copying.replace(model, parameters)
+    return model
+
+
+def _round(model: nnx.Module) -> None:
+    """Put in the place of each prepared weight one that carries all that decides its values."""
+    for weight in _selection.prepared(model):
+        layer = weight.layers[0][0]
+        product, learned, _ = _hooks.contents(_layers.hook_of(layer))
+        array, mask = weight.variable.get_value(), _layers.mask_of(layer)
+        with _usage.named(weight.name):
+            q = _weights.quantize_weight(array, product.plan, learned, mask)
+        weight.variable.set_raw_value(q)
+        if mask is not None:
+            layer.mask = None  # It is in the codes.
+    for _, variable, own, entry in _direct_weights.entries(model):
+        if isinstance(leaf := own.weight(entry, variable), PreparedWeight):
+            variable.set_raw_value(leaf)
+
+
+params.MODELS[nnx.Module] = in_float
