@@ -1,5 +1,6 @@
 """Applying each recipe's method to a model's weights, one layer at a time."""
 
+import contextlib
 import dataclasses
 import functools
 import math
@@ -96,15 +97,29 @@ def _quantize(job: Job, advance: Callable[[int], Any]) -> QTensor:
     if method.statistic is not None and job.inputs is None:
         solver: Solver = awq.quantize  # With nothing to scale, that is its search for a range.
     else:
-        solver = method.solver or auto.solver_for(layers)
+        with _defaults():
+            solver = method.solver or auto.solver_for(layers)
     results = []
     for layer in layers():
-        results.append(jax.block_until_ready(solver(layer)).astype(job.weight.dtype))
+        with _defaults():
+            q = jax.block_until_ready(solver(layer))
+        results.append(q.astype(job.weight.dtype))
         advance(layer.weight.size)
     q = results[0]
     if stack:
         q = jax.tree.map(lambda *each: jnp.stack(each).reshape(stack + each[0].shape), *results)
     return _weights.placed(_weights.checked(q, job.weight), sharding)
+
+
+@contextlib.contextmanager
+def _defaults() -> Iterator[None]:
+    """The methods compute in float32 and broadcast freely, whatever the model's own code wants."""
+    with (
+        jax.enable_x64(False),
+        jax.numpy_rank_promotion("allow"),
+        jax.numpy_dtype_promotion("standard"),
+    ):
+        yield
 
 
 def _layers(job: Job) -> Iterator[Layer]:

@@ -61,11 +61,12 @@ def choose(
     informed = {name: seen.pop(name) for name in list(seen) if running.statistic_of(plans[name])}
     ranges = {name: observing.as_range(name, found) for name, found in seen.items()}
     if not frozen:
+        _warn_of_gaps(seen, {})
         return {name: Choice(None, ranges.get(name)) for name in plans}
 
     jobs = {name: running.Job(arrays[name], plan) for name, plan in plans.items()}
     jobs |= {name: _informed(name, jobs[name], found) for name, found in informed.items()}
-    _warn_of_gaps(informed)
+    _warn_of_gaps(seen, informed)
     # The jobs alone hold the Gram matrices from here on, so that each is freed after its use.
     static = {
         name: found._replace(value=found.value._replace(gram=None))
@@ -120,14 +121,27 @@ def _informed(name: str, job: running.Job, found: Observed | None) -> running.Jo
     return job._replace(inputs=inputs, along=found.along or ())
 
 
-def _warn_of_gaps(informed: Mapping[str, Any]) -> None:
+def _warn_of_gaps(extremes: Mapping[str, Any], informed: Mapping[str, Any]) -> None:
+    every = {**extremes, **informed}
+    sizes = {name: found.value for name, found in extremes.items()}
+    sizes |= {name: statistics.completed(*found[:2]).energy for name, found in informed.items()}
     gaps = {
-        "Inputs that held NaN or Inf were left out for {}. Check data.": lambda f: f.skipped.any(),
+        "Inputs that held NaN or Inf were left out for {}. Check data.": [
+            name for name, found in every.items() if found.skipped.any()
+        ],
         "data never reached some of the experts or stacked layers of {}, which are therefore "
-        "rounded without it. Pass more data.": lambda f: not f.tokens.all(),
+        "rounded without it. Pass more data.": [
+            name for name, found in informed.items() if not found.tokens.all()
+        ],
+        "On data, every input of {} was 0, which tells a method or a static scale nothing. Pass "
+        "batches that are like the model's real inputs.": [
+            name
+            for name, found in every.items()
+            if (~np.asarray(sizes[name]).any(-1) & (np.asarray(found.tokens) > 0)).any()
+        ],
     }
-    for message, applies in gaps.items():
-        if names := [name for name, found in informed.items() if applies(found)]:
+    for message, names in gaps.items():
+        if names:
             warnings.warn(message.format(_names.listed(names)), stacklevel=5)
 
 

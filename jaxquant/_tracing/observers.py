@@ -62,7 +62,7 @@ class Layout:
 
     def zeros(self) -> Observed:
         rows = jax.ShapeDtypeStruct((1, math.prod(self.sizes(self.columns))), jnp.float32)
-        count = jax.ShapeDtypeStruct((), jnp.int32)
+        count = jax.ShapeDtypeStruct((), jnp.float32)  # Convolutions soon see 2**31 patches.
         one = Observed(jax.eval_shape(self.statistic.of, rows), count, count)
         return jax.tree.map(lambda a: jnp.zeros(self.sizes(self.entries) + a.shape, a.dtype), one)
 
@@ -185,13 +185,13 @@ class Observer(_Inputs):
                 x, count = jnp.where((owners == at)[:, None], x, 0), (owners == at).sum()
             finite = jnp.isfinite(x).all()
             value = layout.statistic.of(jnp.where(finite, x, 0).astype(jnp.float32))
-            new = Observed(
-                value, jnp.where(finite, count, 0).astype(jnp.int32), 1 - finite.astype(jnp.int32)
-            )
+            counts = jnp.where(finite, count, 0), ~finite
+            new = Observed(value, *(each.astype(jnp.float32) for each in counts))
             if not shape:
                 return layout.merge(total, new), None
             index = jnp.unravel_index(ids[at], shape)
-            merged = layout.merge(jax.tree.map(lambda array: array[index], total), new)
+            old = jax.tree.map(lambda array: array[index], total)
+            merged = layout.merge(old, jax.tree.map(lambda array: array[None], new))
             return jax.tree.map(lambda array, part: array.at[index].set(part), total, merged), None
 
         total = self.state[name]

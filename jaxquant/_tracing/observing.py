@@ -3,7 +3,8 @@
 import functools
 import itertools
 import operator
-from collections.abc import Iterable, Iterator, Mapping
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import jax
@@ -18,6 +19,15 @@ from jaxquant._tracing import calls, replay, survey
 from jaxquant._tracing.observers import Layout, Observed, Observer, Sharing, Statistic
 from jaxquant._tracing.survey import Arrays, Function
 from jaxquant._weights import Plan
+
+type Unpack = Callable[[list[Any]], tuple[Any, Any]]
+
+_PROGRAMS = 4  # How many are kept for batches that differ in more than their arrays.
+_RECOMPILED = (
+    "The model is compiled again for each batch, because the batches differ in values that are no "
+    "JAX or NumPy arrays, such as texts, Python numbers or objects that are no pytrees. Give each "
+    "batch as an array, or a plain dict or tuple of arrays."
+)
 
 
 class _Batches(itertools.chain[Any]):
@@ -51,6 +61,25 @@ def with_progress(data: Any) -> Iterable[Any]:
     return progress("reading data", iterable=every, total=total, unit=" batches")
 
 
+def with_programs[T](
+    arrays: Arrays, data: Any, build: Callable[[Unpack], T]
+) -> Iterator[tuple[T, list[Any]]]:
+    """For each batch `build(unpack)`, and the leaves that `unpack` makes `(arrays, batch)` of.
+
+    `unpack` holds what is no array. As a static argument, that would stay in JAX's caches.
+    """
+
+    @functools.lru_cache(_PROGRAMS)
+    def program(rest: Any) -> T:
+        if program.cache_info().misses == _PROGRAMS + 1:
+            warnings.warn(_RECOMPILED, stacklevel=2)
+        return build(lambda leaves: calls.Packed(leaves, rest).tree())
+
+    for batch in with_progress(data):
+        packed = calls.Packed.of((dict(arrays), batch))
+        yield program(packed.rest), packed.arrays
+
+
 def observe(
     fn: Function,
     arrays: Arrays,
@@ -65,29 +94,29 @@ def observe(
         name: Layout(plan, statistic, arrays[name]) for name, (plan, statistic) in wanted.items()
     }
 
-    def replayed(engine: replay.Replay, packed: calls.Packed) -> None:
-        own, batch = packed.tree()
-        survey.run(engine, survey.without_result(fn), own, batch, wanted)
+    def build(unpack: Unpack) -> Any:
+        def replayed(engine: replay.Replay, leaves: list[Any]) -> None:
+            survey.run(engine, survey.without_result(fn), *unpack(leaves), wanted)
 
-    @functools.partial(jax.jit, donate_argnums=0, static_argnums=2)
-    def step(totals: Any, packed: calls.Packed, leaders: tuple[str, ...]) -> Any:
-        engine = Observer(layouts, dict(zip(leaders, totals, strict=True)))
-        replayed(engine, packed)
-        return [engine.state[name] for name in leaders]
+        @functools.partial(jax.jit, donate_argnums=0, static_argnums=2)
+        def step(totals: Any, leaves: list[Any], leaders: tuple[str, ...]) -> Any:
+            engine = Observer(layouts, dict(zip(leaders, totals, strict=True)))
+            replayed(engine, leaves)
+            return [engine.state[name] for name in leaders]
 
-    known: dict[Any, list[tuple[str, ...]]] = {}
+        return replayed, step, {}
+
     totals: dict[tuple[str, ...], Observed] = {}
     along: dict[str, Axes | None] = {}
-    for batch in with_progress(data):
-        packed = calls.Packed.of((dict(arrays), batch))
-        signature = packed.rest, tuple((a.shape, a.dtype) for a in packed.arrays)
+    for (replayed, step, known), leaves in with_programs(arrays, data, build):
+        signature = tuple((leaf.shape, leaf.dtype) for leaf in leaves)
         if signature not in known:
             sharing = Sharing(layouts, along)
-            jax.eval_shape(functools.partial(replayed, sharing), packed)
+            jax.eval_shape(functools.partial(replayed, sharing), leaves)
             known[signature] = sharing.groups()
         groups = known[signature]
         before = [totals.pop(g) if g in totals else layouts[g[0]].zeros() for g in groups]
-        after = step(before, packed, tuple(group[0] for group in groups))
+        after = step(before, leaves, tuple(group[0] for group in groups))
         # Without waiting, every batch could be in flight, and in memory, at once.
         totals.update(zip(groups, jax.block_until_ready(after), strict=True))
 

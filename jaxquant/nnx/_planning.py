@@ -19,7 +19,7 @@ from jaxquant import _names, _recipe, _trees
 from jaxquant._methods import allocation, running
 from jaxquant._methods.allocation import Sensitivity
 from jaxquant._recipe import Recipe
-from jaxquant._tracing import calls, observing, survey
+from jaxquant._tracing import observing, survey
 from jaxquant._weights import Plan
 from jaxquant.nnx import _models, _observing
 from jaxquant.nnx._observing import Forward
@@ -113,18 +113,17 @@ def _sizes(shape: Any, dtype: Any, plan: Plan, options: tuple[Recipe, ...]) -> n
 def _measure(
     fn: survey.Function, arrays: survey.Arrays, plans: Mapping[str, Plan], data: Any, loss: str
 ) -> dict[str, Sensitivity]:
-    @jax.jit
-    def of_batch(packed: calls.Packed, key: jax.Array) -> Any:
-        arrays, batch = packed.tree()
+    def of_batch(unpack: observing.Unpack, leaves: list[Any], key: jax.Array) -> Any:
+        arrays, batch = unpack(leaves)
         weights = {name: arrays[name] for name in plans}
         gradients = jax.grad(lambda own: _probe(fn(arrays | own, batch), key, loss))(weights)
         found = {name: Sensitivity.of(gradients[name], plan) for name, plan in plans.items()}
         return found, {name: jnp.isfinite(weight).all() for name, weight in weights.items()}
 
     totals, skipped = None, 0
-    for index, batch in enumerate(observing.with_progress(data)):
-        packed = calls.Packed.of((dict(arrays), batch))
-        found, finite = jax.device_get(of_batch(packed, jax.random.key(index)))
+    steps = observing.with_programs(arrays, data, lambda u: jax.jit(functools.partial(of_batch, u)))
+    for index, (step, leaves) in enumerate(steps):
+        found, finite = jax.device_get(step(leaves, jax.random.key(index)))
         for name in (name for name in plans if not finite[name]):
             raise ValueError(f"{name}: the weight holds NaN or Inf, so it cannot be quantized.")
         if all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(found)):

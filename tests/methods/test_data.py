@@ -1,5 +1,7 @@
 """Missing, broken and degenerate data."""
 
+import collections
+import gc
 import weakref
 
 import jax
@@ -46,6 +48,47 @@ def test_batches_are_not_kept():
 
     quantized("gptq", data=stream())
     assert len(alive) == 12
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("planning", [False, True])
+def test_batches_that_are_no_pytrees_are_not_kept_either(planning):
+    alive = []
+
+    def stream():
+        for seed in range(9):
+            batch = collections.UserDict(x=cases.inputs(seed, 8))
+            alive.append(weakref.ref(batch))
+            gc.collect()
+            assert sum(reference() is not None for reference in alive) <= 7
+            yield batch
+
+    options = {"data": stream(), "forward": lambda model, batch: model(batch["x"])}
+    with pytest.warns(UserWarning, match="compiled again for each batch.*plain dict"):
+        if planning:
+            jq.nnx.plan(layer(), bits=9, recipes=["w8a16"], **options)
+        else:
+            jq.nnx.quantize_model(layer(), GPTQ, **options)
+    assert len(alive) == 9
+
+
+def test_inputs_that_tell_nothing_are_named():
+    with pytest.warns(UserWarning, match="every input of w was 0"):
+        quantized("gptq", data=[0 * DATA[0]])
+    with pytest.warns(UserWarning) as caught:
+        data = [0 * DATA[0], np.nan * DATA[0]]
+        quantized("rtn", data=data, weights="int8", activations="int8", static=True)
+    texts = " ".join(str(warning.message) for warning in caught)
+    assert "left out for w" in texts and "every input of w was 0" in texts
+
+
+@pytest.mark.parametrize(
+    "method", ["gptq", *(pytest.param(m, marks=pytest.mark.slow) for m in ("hqq", "awq", "auto"))]
+)
+def test_jaxs_modes_change_no_code(method):
+    expected = quantized(method)
+    with jax.enable_x64(), jax.numpy_rank_promotion("raise"):
+        assert_same(quantized(method), expected)
 
 
 def test_a_batch_with_nan_is_left_out_with_a_warning():

@@ -83,6 +83,13 @@ def test_one_input_is_kept_once_and_bad_batches_are_counted_without_retracing():
     assert len(traces) <= 5  # The survey, and two for each shape.
 
 
+def test_more_tokens_than_int32_holds_are_counted():
+    plan = survey.survey(lambda p, x: x @ p["w"], PARAMS, ["w"], X)["w"].plan(None, W.shape)
+    layout = observing.Layout(plan, observing.EXTREMES, W)
+    many = layout.zeros()._replace(tokens=layout.zeros().tokens + 2**30)
+    assert float(layout.merge(many, many).tokens) == 2**31
+
+
 def test_a_replay_can_tap_and_replace_each_product():
     class Doubling(replay.Replay):
         def product(self, site):
