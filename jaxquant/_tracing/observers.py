@@ -185,8 +185,8 @@ class Observer(_Inputs):
                 x, count = jnp.where((owners == at)[:, None], x, 0), (owners == at).sum()
             finite = jnp.isfinite(x).all()
             value = layout.statistic.of(jnp.where(finite, x, 0).astype(jnp.float32))
-            counts = jnp.where(finite, count, 0), ~finite
-            new = Observed(value, *(each.astype(jnp.float32) for each in counts))
+            taken = finite.astype(jnp.float32)
+            new = Observed(value, taken * jnp.asarray(count, jnp.float32), 1 - taken)
             if not shape:
                 return layout.merge(total, new), None
             index = jnp.unravel_index(ids[at], shape)

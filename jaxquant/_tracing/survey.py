@@ -10,6 +10,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.extend import source_info_util
 
 from jaxquant import _names, _trees
 from jaxquant._blocks import Shape
@@ -25,6 +26,7 @@ type Arrays = Mapping[str, Any]
 type Function = Callable[[Arrays, Any], Any]
 
 _LARGE = 2**16
+LAYER = "jaxquant_layer"
 UNREACHED = "nothing reads it"
 # A stack of these has two axes, and picking some of it looks like a lookup in a table.
 _VECTORS = re.compile(
@@ -34,10 +36,14 @@ _VECTORS = re.compile(
 
 @dataclasses.dataclass(frozen=True)
 class Role:
-    """What the axes of a weight do in one layer. Those before them hold a stack of layers."""
+    """What the axes of a weight do in one layer. Those before them hold a stack of layers.
+
+    `is_direct` says that a product or a lookup uses it outside the named scope `LAYER`.
+    """
 
     axes: Side
     is_table: bool = False
+    is_direct: bool = True
 
     def plan(self, recipe: Recipe, shape: Shape) -> Plan:
         return Plan(recipe, tuple(shape[-len(self.axes.order) :]), self.axes)
@@ -127,11 +133,14 @@ class Surveyor(replay.Replay):
         self.products: dict[str, Role] = {}
         self.tables: dict[str, Role] = {}
         self.reasons: dict[str, str] = {}
+        self.direct: set[str] = set()
         self.shapes = shapes
         self.parameter: Any = None  # The last one that was a product's other operand.
 
     def verdict(self, name: str) -> Role | str:
-        return self.products.get(name) or self.tables.get(name) or self.reasons.get(name, UNREACHED)
+        if role := self.products.get(name) or self.tables.get(name):
+            return dataclasses.replace(role, is_direct=name in self.direct)
+        return self.reasons.get(name, UNREACHED)
 
     def product(self, site: Site) -> jax.Array:
         if site.x is self.parameter:
@@ -159,6 +168,8 @@ class Surveyor(replay.Replay):
         return super().as_array(view, reason)
 
     def _note(self, roles: dict[str, Role], view: View, axes: Side) -> None:
+        if LAYER not in str(source_info_util.current_name_stack()):
+            self.direct.add(view.name)
         if view.name not in roles:
             role = _role(view, axes, self.shapes[view.name])
             if isinstance(role, str):

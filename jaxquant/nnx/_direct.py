@@ -1,15 +1,29 @@
 """Quantizing the parameters that a model's own methods multiply by."""
 
+import dataclasses
+import warnings
 from collections.abc import Mapping
 from typing import Any
 
 from flax import nnx
 
+from jaxquant import _names
+from jaxquant._recipe import for_serving
+from jaxquant._tracing import survey
 from jaxquant._trees import PreparedWeight, ServedWeight, Weight
-from jaxquant.nnx import _copying, _direct_weights, _fused_methods, _reading, _selection, _variables
+from jaxquant._weights import Plan
+from jaxquant.nnx import (
+    _copying,
+    _direct_weights,
+    _fused_methods,
+    _observing,
+    _reading,
+    _selection,
+    _variables,
+)
 from jaxquant.nnx._direct_weights import ATTRIBUTE, DirectWeights, leaves
 
-__all__ = ["attach", "leaves"]
+__all__ = ["attach", "leaves", "warn_of_unfused_reads"]
 
 
 def attach(model: nnx.Module, weights: Mapping[str, Weight]) -> None:
@@ -35,11 +49,14 @@ def attach(model: nnx.Module, weights: Mapping[str, Weight]) -> None:
                 setattr(owner, ATTRIBUTE, DirectWeights())
             getattr(owner, ATTRIBUTE).put(keys[modules[-1] :], leaf, state)
             words = {key for key in keys[modules[-1] :] if isinstance(key, str)}
-            for at in reversed(modules):
+            is_read = False
+            for at, above in zip(modules[::-1], [*modules[-2::-1], 0], strict=True):
                 kind: Any = type(nodes[at])
                 methods = _reading.methods_naming(kind, frozenset(words), nodes[at] is owner)
                 readers.setdefault(id(nodes[at]), (nodes[at], set()))[1].update(methods)
                 words |= methods - {"__call__"}  # A method may hand the weight to its caller.
+                if not (is_read := is_read or bool(methods)):  # Its parent may hand it to others.
+                    words |= {key for key in keys[above:at] if isinstance(key, str)}
         if isinstance(leaf, PreparedWeight):
             if variable.get_raw_value() is not leaf.array:
                 variable.set_value(leaf.array)
@@ -49,6 +66,33 @@ def attach(model: nnx.Module, weights: Mapping[str, Weight]) -> None:
     _copying.replace(model, replacements)
     for module, names in readers.values():
         _fused_methods.fuse_methods(module, names)
+
+
+def warn_of_unfused_reads(
+    model: nnx.Module, plans: Mapping[str, Plan], batch: Any, forward: _observing.Forward | None
+) -> None:
+    """Name the float parameters with a product outside the methods that `attach` would fuse.
+
+    In a prepared copy, that is the only kind of product that gets the parameter itself.
+    """
+    copy = _copying.clone(model)
+    weights = [weight for weight in _selection.weights_of(copy) if weight.name in plans]
+    prepared = {}
+    for weight in weights:
+        plan = plans[weight.name]
+        recipe = dataclasses.replace(for_serving(plan.recipe), static=False, method="rtn")
+        plan = dataclasses.replace(plan, recipe=recipe)
+        prepared[weight.name] = PreparedWeight.of(weight.variable.get_value(), plan, None)
+    attach(copy, prepared)
+    fn, arrays = _observing.as_function(copy, weights, forward)
+    roles = survey.survey(fn, arrays, list(plans), batch)
+    if names := [n for n, r in roles.items() if isinstance(r, survey.Role) and not r.is_table]:
+        warnings.warn(
+            f"A product reads {_names.listed(names)} outside the methods that hold and name it, "
+            "so its input is not quantized, nor is a prepared weight rounded. Call the layer, or "
+            "read the parameter by name in a method of its module or of one above that.",
+            stacklevel=4,
+        )
 
 
 def _has_methods(node: Any) -> bool:

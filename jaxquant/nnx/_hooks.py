@@ -14,6 +14,7 @@ from jaxquant import _layer_products, _usage
 from jaxquant._ops import dequantization, products
 from jaxquant._qtensor import QTensor
 from jaxquant._recipe import activation_scheme
+from jaxquant._tracing import survey
 from jaxquant._weights import Learned, Master, Plan
 from jaxquant.nnx._running import RunningRange
 
@@ -134,13 +135,32 @@ class QuantizedEmbed(nnx.Embed):
         return _new_embed, type(self).__bases__[:1], *super().__reduce_ex__(2)[2:]
 
 
+@dataclasses.dataclass(frozen=True)
+class Marked:
+    """A float layer's product, which a trace can tell from other uses of its weight."""
+
+    function: Callable[..., jax.Array]
+
+    def __call__(self, *args: Any, **kwargs: Any) -> jax.Array:
+        with jax.named_scope(survey.LAYER):
+            return self.function(*args, **kwargs)
+
+
+class MarkedEmbed(nnx.Embed):
+    def __call__(self, *args: Any, **kwargs: Any) -> jax.Array:
+        return Marked(super().__call__)(*args, **kwargs)
+
+    def attend(self, *args: Any, **kwargs: Any) -> jax.Array:
+        return Marked(super().attend)(*args, **kwargs)
+
+
 @functools.cache
-def embed_class(original: type[nnx.Embed]) -> type[nnx.Embed]:
-    """`original` with its own methods intact, and ours wherever they would reach Embed's."""
+def embed_class(original: type[nnx.Embed], ours: type[nnx.Embed]) -> type[nnx.Embed]:
+    """`original` with its own methods intact, and `ours` wherever they would reach Embed's."""
     if original is nnx.Embed:
-        return QuantizedEmbed
-    return types.new_class(f"Quantized{original.__name__}", (original, QuantizedEmbed))
+        return ours
+    return types.new_class(f"Quantized{original.__name__}", (original, ours))
 
 
 def _new_embed(original: type[nnx.Embed]) -> nnx.Embed:
-    return object.__new__(embed_class(original))
+    return object.__new__(embed_class(original, QuantizedEmbed))

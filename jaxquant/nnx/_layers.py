@@ -91,6 +91,20 @@ def is_hooked(layer: Any) -> bool:
     return isinstance(hook_of(layer), _hooks.Product | _hooks.StatefulProduct)
 
 
+def has_own_hook(layer: Any) -> bool:
+    is_plain = hook_of(layer) in (None, *_slot(layer).plain)
+    return not is_plain or bool(getattr(layer, "dot_general_cls", None))
+
+
+def mark(layer: Any) -> None:
+    """Put the uses that a float layer's hooks would take over into the scope `survey.LAYER`."""
+    if isinstance(layer, nnx.Embed):
+        object.__setattr__(layer, "__class__", _hooks.embed_class(type(layer), _hooks.MarkedEmbed))
+    else:
+        slot = _slot(layer)
+        setattr(layer, slot.attribute, nnx.static(_hooks.Marked(hook_of(layer) or slot.plain[0])))
+
+
 def check_stack(layer: Any, name: str, plan: Plan, stack: Shape) -> None:
     """Where a stack is as long as an axis of its weight, the shape does not say which is which."""
     shape = stack + plan.shape
@@ -128,7 +142,7 @@ def _check_promotion(layer: Any, plan: Plan, dtype: Any) -> None:
 def check_hooks(layer: Any, plan: Plan, dtype: Any) -> None:
     """Refuse a float layer whose own hooks do what ours cannot."""
     slot = _slot(layer)
-    if hook_of(layer) not in (None, *slot.plain) or getattr(layer, "dot_general_cls", None):
+    if has_own_hook(layer):
         raise ValueError(
             f"its layer has its own {slot.attribute}, which quantizing would replace. Remove that, "
             "or keep this weight in float with a rule that maps it to None."
@@ -141,7 +155,8 @@ def make_ready(layer: Any, plan: Plan, dtype: Any) -> None:
     check_hooks(layer, plan, dtype)
     layer.promote_dtype = _hooks.PromoteDtype(layer.promote_dtype)
     if isinstance(layer, nnx.Embed):
-        object.__setattr__(layer, "__class__", _hooks.embed_class(type(layer)))
+        kind = _hooks.embed_class(type(layer), _hooks.QuantizedEmbed)
+        object.__setattr__(layer, "__class__", kind)
 
 
 def make_plain(layer: Any) -> None:

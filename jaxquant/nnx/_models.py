@@ -125,7 +125,7 @@ def select(
     def find(weights: list[Weight]) -> dict[str, survey.Role | str]:
         nonlocal data
         first, data = observing.batches(data)
-        fn, arrays = _observing.as_function(model, weights, forward)
+        fn, arrays = _observing.as_function(model, weights, forward, marked=True)
         return survey.survey(fn, arrays, [weight.name for weight in weights], first)
 
     chosen = _selection.select(model, rules, None if data is None else find, stacklevel=4)
@@ -145,6 +145,10 @@ def install(
     weights = [weight for weight, _ in chosen]
     fn, arrays = _observing.as_function(model, weights, forward)
     tables = [weight.name for weight in weights if _is_table(weight)]
+    # Other codes give the right product wherever they are read.
+    if needy := [w.name for w, rule in chosen if w.direct and (rule.activations or not frozen)]:
+        first, data = observing.batches(data)
+        _direct.warn_of_unfused_reads(model, {name: plans[name] for name in needy}, first, forward)
     choices = choosing.choose(fn, arrays, plans, data, frozen=frozen, tables=tables)
     fixed = True if any(p.recipe.static for p in plans.values()) and _is_evaluating(model) else None
     direct = {}

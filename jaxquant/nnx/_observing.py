@@ -19,15 +19,19 @@ def _masked(weight: Any, mask: Any) -> Any:
 
 
 def as_function(
-    model: nnx.Module, weights: Sequence[Weight], forward: Forward | None
+    model: nnx.Module, weights: Sequence[Weight], forward: Forward | None, marked: bool = False
 ) -> tuple[Function, dict[str, Any]]:
     """`fn(arrays, batch)`, which runs a copy of `model` in evaluation mode, and those arrays.
 
-    Each of `weights` is there under its name, with its layer's mask multiplied in.
+    Each of `weights` is there under its name, with its layer's mask multiplied in. With
+    `marked`, a survey can tell the uses by their layers from direct ones.
     """
     chosen = {id(weight.variable): weight for weight in weights}
-    arrays, paths, masked = {}, {}, []
+    layers = {id(layer) for weight in weights if marked for layer, _ in weight.layers}
+    arrays, paths, masked, to_mark = {}, {}, [], []
     for path, node in _copying.nodes(model).items():
+        if id(node) in layers and not _layers.has_own_hook(node):
+            to_mark.append(path)
         if isinstance(node, nnx.Variable):
             weight = chosen.get(id(node))
             name = weight.name if weight else _names.joined(path)
@@ -48,6 +52,10 @@ def as_function(
             nodes[path].set_raw_value(arrays[name])
         for path in masked:
             nodes[path].mask = None
+        for path in to_mark:
+            _layers.mark(nodes[path])
+        if to_mark:
+            _copying.rebind(copy, nodes)  # A stored method of an Embed follows its new class.
         return copy(batch) if forward is None else forward(copy, batch)
 
     return run, arrays

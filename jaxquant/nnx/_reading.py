@@ -48,6 +48,11 @@ def direct_reads(model: nnx.Module, weights: Sequence[Any]) -> dict[str, str]:
     return found
 
 
+def call_reads(cls: type, attribute: str) -> bool:
+    """Whether it has a `__call__` that is not Flax's, and reads this attribute."""
+    return any(m.endswith(".__call__") and chain[:1] == (attribute,) for m, chain in _reads(cls))
+
+
 @functools.lru_cache(maxsize=256)
 def methods_naming(cls: type, words: frozenset[str], owns: bool) -> frozenset[str]:
     """The methods and properties whose code has one of `words`, or the name of another such.

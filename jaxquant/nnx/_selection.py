@@ -13,7 +13,7 @@ from jaxquant._recipe import Recipe
 from jaxquant._tracing import survey
 from jaxquant.nnx import _direct_weights, _reading
 from jaxquant.nnx._hooks import contents
-from jaxquant.nnx._layers import Role, hook_of, is_hooked, mask_of, role_of
+from jaxquant.nnx._layers import Role, has_own_hook, hook_of, is_hooked, mask_of, role_of
 from jaxquant.nnx._variables import Quantized
 
 _KINDS = "Linear, LinearGeneral, Einsum, Conv or Embed"
@@ -100,12 +100,21 @@ def _find_direct(model: nnx.Module, weights: list[Weight], find: Finder | None) 
         return {weight.name: _UNOWNED for weight in unowned}
     owned = fusable(weights)
     read = _reading.direct_reads(model, owned)
-    candidates = unowned + [w for w in owned if w.obstacle or w.name in read]
-    roles = find(candidates) if candidates else {}
-    for weight in candidates:
-        if isinstance(role := roles[weight.name], survey.Role):
+    roles = find(unowned + owned) if unowned or owned else {}
+    for weight in unowned + owned:
+        if not isinstance(role := roles[weight.name], survey.Role):
+            if role != survey.UNREACHED and any(_computes_on(*use) for use in weight.layers):
+                weight.layers, weight.obstacle = [], None
+            continue
+        traced = role.is_direct and not any(has_own_hook(layer) for layer, _ in weight.layers)
+        if traced or weight.obstacle or weight.name in read or not weight.layers:
             weight.direct, weight.layers, weight.obstacle = role, [], None
-    return {weight.name: str(roles[weight.name]) for weight in unowned if not weight.direct}
+    return {w.name: str(roles[w.name]) for w in unowned + owned if not (w.direct or w.layers)}
+
+
+def _computes_on(layer: Any, role: Role) -> bool:
+    """As a subclass does that masks or standardizes its kernel. A table may just be sliced."""
+    return not isinstance(layer, nnx.Embed) and _reading.call_reads(type(layer), role.attribute)
 
 
 def fusable(weights: list[Weight]) -> list[Weight]:

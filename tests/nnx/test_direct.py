@@ -212,3 +212,68 @@ def test_ties_lists_and_other_flax_layers_and_what_is_left_in_float():
     assert set(paths.values()) <= {"xla", "pallas"}
     with pytest.raises(ValueError, match=r"quantize nothing.*first/w: .*no data="):
         jq.nnx.quantize_model(model, "w8a8")
+
+
+class Subclass(nnx.Linear):
+    def __call__(self, x):
+        return jnp.dot(x, self.kernel[...])
+
+
+class Holder(nnx.Module):
+    def __init__(self):
+        self.w = nnx.Param(PARAMS["w"])
+
+
+class Indirect(nnx.Module):
+    """No read here is spelled `self.layer.kernel`."""
+
+    def __init__(self):
+        rngs = nnx.Rngs(0)
+        self.layers = nnx.List([nnx.Linear(32, 32, rngs=rngs)])
+        self.plain, self.own = nnx.Linear(32, 32, rngs=rngs), Subclass(32, 32, rngs=rngs)
+        self.holder, self.queries = Holder(), nnx.Param(X)
+
+    @staticmethod
+    def project(holder, x):
+        return jnp.dot(x, holder.w[...])
+
+    def __call__(self, x):
+        for layer in self.layers:
+            x = x @ layer.kernel[...]
+        return self.project(self.holder, self.own(x)) + self.plain(self.queries[...])
+
+
+@pytest.mark.filterwarnings("error:.*reads")
+def test_a_trace_finds_the_reads_that_the_source_does_not_spell_out():
+    model = Indirect()
+    small = jq.nnx.quantize_model(model, "w8a8", data=[X])
+    names = {"layers/0/kernel", "own/kernel", "holder/w", "plain/kernel"}
+    assert quantized_weights(small).keys() == names
+    assert _direct.leaves(small).keys() == names - {"plain/kernel"}
+    inputs = {use.name for use in jq.explain(small, X) if not use.is_weight}
+    assert inputs == {f"input of {name}" for name in names}
+    run = nnx.jit(lambda m: m(X))
+    prepared = jq.nnx.prepare(model, "w8a16", data=[X])
+    np.testing.assert_allclose(run(prepared), run(dequantized_twin(model, small)), atol=1e-5)
+
+
+@pytest.mark.parametrize("change", [jq.nnx.quantize_model, jq.nnx.prepare])
+def test_a_product_outside_the_model_is_named(change):
+    model = nnx.eval_shape(lambda: nnx.Embed(32, 32, rngs=nnx.Rngs(0)))
+    with pytest.warns(UserWarning, match="A product reads embedding outside"):
+        change(model, "w8a8", data=[IDS], forward=lambda m, i: m(i) @ m.embedding[...].T)
+
+
+class Standardized(nnx.Linear):
+    def __call__(self, x):
+        return x @ (self.kernel[...] - self.kernel[...].mean(0))
+
+
+def test_a_layer_that_computes_on_its_kernel_stays_float():
+    def make():
+        rngs = nnx.Rngs(0)
+        return nnx.Sequential(Standardized(32, 2048, rngs=rngs), nnx.Linear(2048, 8, rngs=rngs))
+
+    with pytest.warns(UserWarning, match=r"stay in float: layers/0/kernel \(it is an operand"):
+        small = jq.nnx.quantize_model(nnx.eval_shape(make), "w8a16", data=[X])
+    assert quantized_weights(small).keys() == {"layers/1/kernel"}
