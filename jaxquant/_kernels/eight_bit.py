@@ -20,6 +20,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxquant._kernels import edges, launching
+from jaxquant._kernels.planning import SHARED_KILOBYTES
 from jaxquant._kernels.registers import (
     COLUMNS,
     MATRIX,
@@ -31,7 +32,6 @@ from jaxquant._kernels.registers import (
 )
 
 TILE_K = 128
-_SHARED_BYTES = 227 * 1024 - 1024  # Hopper's limit for a block, less barriers.
 # The tokens of a tile for which a warpgroup has registers: for one sum, for a total beside it, and
 # for both and the scales of each run.
 ONE_SUM, TWO_SUMS, SCALED_SUMS = 256, 208, 128
@@ -93,6 +93,19 @@ class Kernel:
             return self.sides, 1, self.tokens, 64
         return edges.buffer_shape(self.sides, self.tokens)
 
+    @property
+    def token_width(self) -> int:
+        """Each copy to shared memory starts at 128 bytes."""
+        return self.tokens + -self.tokens % 32
+
+    def stages(self, factors: int) -> int:
+        """The deepest pipeline that fits. Each buffer starts at a kilobyte, and barriers take one."""
+        result = math.prod(self.result_buffers) * self.out_dtype.itemsize
+        each = [TILE_K * self.tokens, TILE_K * self.rows]
+        each += [4 * self.token_width, 4 * self.rows] * factors
+        free = SHARED_KILOBYTES - 1 - pl.cdiv(result, 1024)
+        return max(n for n in range(9) if sum(pl.cdiv(n * size, 1024) for size in each) <= free)
+
 
 def choose_tiles(m: int, n: int, most_tokens: int, cores: int) -> tuple[int, int]:
     """`tokens` and `sides`, by the cycles that a stage takes in each round of tiles."""
@@ -127,12 +140,7 @@ def multiply(
     m, n = kernel.m, kernel.n
     x, weight = edges.in_row_tiles(x), edges.in_row_tiles(weight)
     per_token, per_channel = jax.tree.map(_in_whole_rows, (per_token, per_channel))
-    # Each copy to shared memory starts at 128 bytes.
-    token_width = kernel.tokens + -kernel.tokens % 32
-    stage_bytes = TILE_K * (kernel.tokens + kernel.rows)
-    stage_bytes += 4 * len(per_token) * (token_width + kernel.rows)
-    free = _SHARED_BYTES - math.prod(kernel.result_buffers) * kernel.out_dtype.itemsize
-    stages, paired = min(free // stage_bytes, 8), kernel.peers > 1
+    stages, paired = kernel.stages(len(per_token)), kernel.peers > 1
     emptied = (
         functools.partial(plgpu.ClusterBarrier, collective_axes=("peer",))
         if paired
@@ -150,7 +158,7 @@ def multiply(
         scratch_types={
             "x_tiles": tiles(kernel.tokens, x.dtype),
             "weight_tiles": tiles(kernel.rows, weight.dtype),
-            "token_tiles": [plgpu.SMEM((stages, token_width), p.dtype) for p in per_token],
+            "token_tiles": [plgpu.SMEM((stages, kernel.token_width), p.dtype) for p in per_token],
             "channel_tiles": [plgpu.SMEM((stages, kernel.rows), p.dtype) for p in per_channel],
             "y_tiles": edges.buffers(kernel.result_buffers, kernel.out_dtype),
             "filled": plgpu.Barrier(num_arrivals=2 + 2 * len(per_token), num_barriers=stages),

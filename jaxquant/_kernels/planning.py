@@ -6,7 +6,8 @@ import math
 
 from jaxquant._kernels import edges
 
-SHARED_BYTES = 227 * 1024 - 2048  # Hopper's limit for a block, less barriers and alignment.
+SHARED_KILOBYTES = 227  # Hopper's limit for a block.
+SHARED_BYTES = (SHARED_KILOBYTES - 2) * 1024  # Less barriers and alignment.
 
 
 @dataclasses.dataclass(frozen=True)

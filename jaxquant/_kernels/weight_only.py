@@ -394,7 +394,7 @@ class _Block:
 
         @pl.when(self.turn > 0)
         def _() -> None:
-            sums[self.turn - 1] = y
+            store(sums.at[self.turn - 1], y)
             plgpu.barrier_arrive(summed)
 
         @pl.when(self.turn == 0)

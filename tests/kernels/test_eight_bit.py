@@ -7,17 +7,18 @@ import pytest
 
 import jaxquant as jq
 from jaxquant import testing
-from jaxquant._kernels import device
+from jaxquant._kernels import device, eight_bit
 from jaxquant.testing import oracle
 from tests.kernels.modes import every_mode, exercise, running_modes
 
 BF16, F16, F32 = jnp.bfloat16, jnp.float16, jnp.float32
 E4M3, E5M2 = "float8_e4m3fn", "float8_e5m2"
+FAST = jax.lax.DotAlgorithmPreset.ANY_F8_ANY_F8_F32_FAST_ACCUM
 TOKEN, CHANNEL = (None,), (None, 1)
 affine = functools.partial(jq.Scheme, symmetric=False)
 
 
-def check(mode, m, k, n, left, right, dtype, kind="outliers", shift=0.0):
+def check(mode, m, k, n, left, right, dtype, kind="outliers", shift=0.0, **options):
     a, b = (
         jq.quantize(testing.make_array(kind, shape, seed=seed) + np.float32(shift), scheme)
         for seed, (shape, scheme) in enumerate([((m, k), left), ((k, n), right)])
@@ -27,7 +28,8 @@ def check(mode, m, k, n, left, right, dtype, kind="outliers", shift=0.0):
     compare = functools.partial(
         testing.assert_product, reference=oracle.matmul(a, b), tolerance=tolerance
     )
-    exercise(mode, compare, functools.partial(jq.matmul, preferred_element_type=dtype), a, b)
+    product = functools.partial(jq.matmul, preferred_element_type=dtype, **options)
+    exercise(mode, compare, product, a, b)
 
 
 @every_mode
@@ -48,9 +50,25 @@ def test_scales_and_offsets(mode, m, k, n, left, right, dtype):
 
 
 @every_mode
-def test_blocks_take_several_tiles_each(mode, monkeypatch):
+@pytest.mark.parametrize(
+    ("m", "n", "fmt", "precision", "peers", "takes_turns"),
+    [
+        (300, 256, "int8", None, 2, False),
+        (300, 384, "uint8", None, 1, False),
+        (400, 200, E4M3, None, 2, True),
+        (300, 384, E4M3, None, 1, True),
+        (500, 256, E4M3, FAST, 2, False),
+    ],
+)
+def test_blocks_take_several_large_tiles_each(
+    mode, monkeypatch, m, n, fmt, precision, peers, takes_turns
+):
+    kernels, multiply = [], eight_bit.multiply
     monkeypatch.setattr(device, "cores", lambda: 2)
-    check(mode, 300, 384, 256, jq.Scheme("int8", TOKEN), jq.Scheme("int8", CHANNEL), BF16)
+    monkeypatch.setattr(eight_bit, "multiply", lambda *a: kernels.append(a[0]) or multiply(*a))
+    schemes = jq.Scheme(fmt, TOKEN), jq.Scheme(fmt, CHANNEL)
+    check(mode, m, 512, n, *schemes, BF16, "normal", precision=precision)
+    assert {(kernel.peers, kernel.takes_turns) for kernel in kernels} == {(peers, takes_turns)}
 
 
 @running_modes

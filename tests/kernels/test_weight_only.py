@@ -78,9 +78,11 @@ def test_sizes_that_do_not_divide(mode, m, k, n, fmt, group, options):
     [
         (8, 2304, 128, planning.Plan(8, 2, 2, 1, 256, 4, True)),
         (16, 2304, 128, planning.Plan(16, 1, 4, 2, 256, 8, True)),
+        (1, 1792, 128, planning.Plan(8, 4, 1, 1, 512, 2, True)),
         (20, 1280, 32, planning.Plan(24, 4, 1, 1, 256, 2, False)),
         (64, 1280, None, planning.Plan(64, 2, 2, 1, 128, 4, False)),
         (100, 896, 64, planning.Plan(104, 1, 2, 2, 128, 4, False)),
+        (61, 896, 128, planning.Plan(64, 2, 1, 2, 128, 4, False)),
         (48, 640, 128, planning.Plan(48, 3, 1, 1, 128, 4, False)),
         (300, 384, 128, planning.Plan(152, 2, 1, 1, 64, 4, False)),
         (256, 320, 32, planning.Plan(256, 2, 1, 1, 64, 2, False)),
@@ -245,12 +247,13 @@ def test_every_plan_fits_shared_memory_with_aligned_stages(name):
     words = jax.eval_shape(lambda w: decoding.as_words(w, fmt), np.zeros((1, 64), np.uint8))
     for m, group, out in itertools.product((1, 24, 64, 100, 640), (16, 64, 128, 4096), (BF16, F32)):
         size = jnp.dtype(out).itemsize
-        problem = planning.Problem(m, 4096, 4096, fmt.bits, group, False, False, size, 132)
-        for plan in planning.candidates(problem):
+        problem = planning.Problem(m, 28672, 4096, fmt.bits, group, False, False, size, 132)
+        for plan in [*planning.candidates(problem), planning.plan(problem)]:
             kernel = weight_only.Kernel(problem, plan, fmt, True, jnp.dtype(out), False)
             parameters = np.zeros(1, F32), np.zeros(1, np.int8)
             scratch = weight_only._scratch(kernel, np.zeros(1, BF16), words, parameters)
             buffers = [b for b in jax.tree.leaves(scratch) if hasattr(b, "transforms")]
+            buffers = [getattr(b, "refs", [b])[0] for b in buffers]  # One view of a union.
             sizes = [math.prod(b.shape) * jnp.dtype(b.dtype).itemsize for b in buffers]
             assert all(
                 size // b.shape[0] % 128 == 0 for size, b in zip(sizes, buffers, strict=True)
@@ -258,11 +261,22 @@ def test_every_plan_fits_shared_memory_with_aligned_stages(name):
             assert sum(size + -size % 1024 for size in sizes) + 256 <= 227 * 1024
 
 
+@pytest.mark.parametrize("m", [1, 16])
+def test_long_rows_are_streamed_in_long_stages(m):
+    plan = planning.plan(planning.Problem(m, 28672, 8192, 4, 128, False, False, 2, 132))
+    assert (plan.tile_k, plan.stages) == (512, 2)
+
+
 @pytest.mark.gpu
-@pytest.mark.parametrize("m", [1, 16, 50, 128, 1000])
+@pytest.mark.parametrize("m", [1, 13, 16, 50, 128, 1000])
 @pytest.mark.parametrize(
     ("k", "n", "fmt", "group"),
-    [(576, 50257, "int4", 128), (14336, 1024, "int4", 64), (4096, 4096, "int8", None)],
+    [
+        (576, 50257, "int4", 128),
+        (14336, 1024, "int4", 64),
+        (4096, 4096, "int8", None),
+        (4096, 28672, "int4", 128),
+    ],
 )
 def test_real_sizes_give_the_same_bits_on_every_run(m, k, n, fmt, group):
     x, q = operands(m, k, n, fmt, group, symmetric=False)
