@@ -1,24 +1,26 @@
-"""A Linen model under `jq.fuse` beside its NNX twin, and the time that tracing takes by depth.
+"""A Linen model under `jq.fuse` beside its NNX twin.
 
-`--tiny` checks the values at small sizes and takes the clock's times, which works on a CPU.
+`--tiny` works on a CPU. It takes the clock's times at small sizes, and that of tracing by depth.
 """
 
-import argparse
 import functools
 import time
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import runner
+import timing
 from flax import linen as nn
 from flax import nnx
+from runner import Timers
 
 import jaxquant as jq
 from jaxquant import testing
 
 RECIPES = ("w4a16", "w8a16", "w8a8", "fp8")
+SIZES = {False: (2, 4096, 14336), True: (1, 128, 256)}  # Depth, width and hidden, by `--tiny`.
 LAYER: dict[str, Any] = {"use_bias": False, "dtype": jnp.bfloat16, "param_dtype": jnp.bfloat16}
 
 
@@ -70,43 +72,38 @@ def tracing_seconds(depth: int) -> list[float]:
     return seconds
 
 
+def prepare(recipe: str, tokens: int, tiny: bool) -> Timers:
+    depth, width, hidden = SIZES[tiny]
+    x = runner.normal((tokens, width), 0)
+    pairs = dict(zip(("NNX", "Linen"), twins(recipe, depth, hidden, x), strict=True))
+    calls = {name: functools.partial(jax.jit(fn), w, x) for name, (fn, w) in pairs.items()}
+    testing.assert_product(calls["Linen"](), calls["NNX"](), tolerance=5e-3)
+
+    def by_the_clock(name: str) -> float:
+        return 1e6 * timing.wall_seconds([calls[name]], 9)[0]
+
+    if tiny:
+        return {name: functools.partial(by_the_clock, name) for name in pairs}
+    return {name: timing.gpu_timer(fn, weights, x) for name, (fn, weights) in pairs.items()}
+
+
 def main() -> None:
-    import runner
-    import timing
-
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--tiny", action="store_true")
-    parser.add_argument("--out", type=Path, default=Path(__file__).parents[1] / "docs" / "measured")
-    options = parser.parse_args()
-    depth, width, hidden = (1, 128, 256) if options.tiny else (2, 4096, 14336)
-
-    rows = []
-    for recipe in RECIPES:
-        pairs = twins(recipe, depth, hidden, runner.normal((1, width), 0))
-        for tokens in (1,) if options.tiny else (1, 16, 2048):
-            x = runner.normal((tokens, width), 0)
-            calls = [functools.partial(jax.jit(fn), weights, x) for fn, weights in pairs]
-            testing.assert_product(calls[1](), calls[0](), tolerance=5e-3)
-            if options.tiny:
-                times = [1e6 * seconds for seconds in timing.wall_seconds(calls, 9)]
-            else:
-                times = [timing.gpu_timer(fn, weights, x)() for fn, weights in pairs]
-            rows.append([recipe, tokens, *times, f"{times[1] / times[0]:.3f}"])
-
+    options = runner.options(__doc__, tiny=True)
+    cases = [(r, tokens) for r in RECIPES for tokens in ((1,) if options.tiny else (1, 16, 2048))]
+    jobs = [functools.partial(prepare, *case, options.tiny) for case in cases]
+    results = runner.run(jobs, options.workers)
+    rows = [
+        [*case, r["NNX"], r["Linen"], f"{r['Linen'] / r['NNX']:.3f}"]
+        for case, r in zip(cases, results, strict=True)
+    ]
+    table = runner.table(["Recipe", "Tokens", "NNX", "Linen under fuse", "Ratio"], rows)
+    note = "{} gated blocks of {} x {}, in microseconds:".format(*SIZES[options.tiny])
+    if not options.tiny:
+        return runner.write(options.out / "fused.md", results[0], note, table)
     tracing_seconds(1)  # The products' own traces are shared by all that follow.
     traces = [[n, *(f"{s:.3f}" for s in tracing_seconds(n))] for n in (10, 100)]
-    paragraphs = (
-        f"{depth} gated blocks of {width} x {hidden}, in microseconds:",
-        runner.table(["Recipe", "Tokens", "NNX", "Linen under fuse", "Ratio"], rows),
-        "Tracing, in seconds of CPU time:",
-        runner.table(["Blocks", "NNX", "Linen under fuse", "Its second call"], traces),
-    )
-    if options.tiny:
-        print(*paragraphs, sep="\n\n")
-    else:
-        runner.write(
-            options.out / "fused.md", {"device": jax.devices()[0].device_kind}, *paragraphs
-        )
+    print(note, table, "Tracing, in seconds of CPU time:", sep="\n\n", end="\n\n")
+    print(runner.table(["Blocks", "NNX", "Linen under fuse", "Its second call"], traces))
 
 
 if __name__ == "__main__":

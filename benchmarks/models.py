@@ -30,12 +30,15 @@ CONFIG = Config(
     num_key_value_heads=8,
     head_dim=128,
 )
-PREFILL, TRAINING, DECODED = 4096, (4, 2048), 64
+PREFILL, TRAINING, DECODED = 4096, (4, 2048), 64  # Whole bursts are decoded.
+FAST = "fp8, fast accumulation"
+SERVED = {FAST: jq.Recipe.named("fp8", fast_accumulation=True)}
 TRAINED = {
     "bfloat16": None,
     "w4a16": "w4a16",
     "w4a16 on XLA": "w4a16",
     "fp8": jq.Recipe.named("fp8", gradients="float8_e5m2"),
+    FAST: jq.Recipe.named("fp8", gradients="float8_e5m2", fast_accumulation=True),
     "int8": jq.Recipe.named("w8a8", gradients="int8"),
 }
 
@@ -44,17 +47,21 @@ def nbytes(model: Any) -> int:
     return sum(leaf.nbytes for leaf in jax.tree.leaves(model))
 
 
-def build(recipe: str, scan: bool) -> tuple[Llama, float]:
-    """The model, and the memory beyond itself and the float model that quantizing it took."""
+def random_model(config: Config, scan: bool) -> Llama:
     abstract = nnx.eval_shape(
-        lambda: Llama(CONFIG, dtype=jnp.bfloat16, scan=scan, rngs=nnx.Rngs(0))
+        lambda: Llama(config, dtype=jnp.bfloat16, scan=scan, rngs=nnx.Rngs(0))
     )
     fill = jax.jit(lambda shape, seed: normal(shape, seed) / 64, static_argnums=0)
     leaves, tree = jax.tree.flatten(abstract)
-    model = jax.tree.unflatten(tree, [fill(leaf.shape, seed) for seed, leaf in enumerate(leaves)])
+    return jax.tree.unflatten(tree, [fill(leaf.shape, seed) for seed, leaf in enumerate(leaves)])
+
+
+def build(recipe: str, scan: bool) -> tuple[Llama, float]:
+    """The model, and the memory beyond itself and the float model that quantizing it took."""
+    model = random_model(CONFIG, scan)
     if recipe == "bfloat16":
         return model, 0
-    small = jax.block_until_ready(jq.nnx.quantize_model(model, recipe))
+    small = jax.block_until_ready(jq.nnx.quantize_model(model, SERVED.get(recipe, recipe)))
     return small, jax.devices()[0].memory_stats()["peak_bytes_in_use"] - nbytes((model, small))
 
 
@@ -70,7 +77,7 @@ def prepare_inference(recipe: str, scan: bool) -> Timers:
     if recipe in ("bfloat16", "w4a16"):
         generator = Generator(model, max_length=512)
         tokens = generator.stream(jnp.ones((1, 1), jnp.int32))
-        seconds = compiling(lambda: next(tokens))
+        seconds = compiling(lambda: [next(tokens) for _ in range(1 + generator.burst)])
 
         def decode() -> jax.Array:
             return [next(tokens) for _ in range(DECODED)][-1]
@@ -127,7 +134,7 @@ def main() -> None:
     )
     # Each model starts as 16 GB of floats, so two at a time fit in 80 GB.
     groups = [[(recipe, scan) for recipe in ("bfloat16", "w4a16")] for scan in (False, True)]
-    groups.append([("w8a8", False), ("fp8", False)])
+    groups += [[("w8a8", False), ("fp8", False)], [(FAST, False)]]
     columns = ("weights", "extra", "decode", "decode compile", "prefill", "prefill compile")
     rows = []
     for group in groups:

@@ -22,6 +22,8 @@ WEIGHTS = {
 WEIGHTS |= {
     f"{name} x {name}{end}": WEIGHTS[name] for name in ("int8", "fp8") for end in ("", " alone")
 }
+# With fast accumulation.
+WEIGHTS |= {f"fp8 x fp8 fast{end}": WEIGHTS["fp8"] for end in ("", " alone")}
 
 
 class Case(NamedTuple):
@@ -46,6 +48,8 @@ CASES = sorted(
         *_cases(4096, 14336, (13, 256, 1024, 4096, 8192), "int4", "int8"),
         *_cases(4096, 14336, (4096,), "int8 x int8", "fp8 x fp8", peers=True),
         *_cases(4096, 14336, (4096,), "int8 x int8 alone", "fp8 x fp8 alone", peers=True),
+        *_cases(4096, 14336, (4096,), "fp8 x fp8 fast"),
+        *_cases(4096, 14336, (4096,), "fp8 x fp8 fast alone", peers=True),
         *_cases(14336, 4096, (1, 16), "int4", "int8", peers=True),
         *_cases(14336, 4096, (16,), "int4 affine"),
         *_cases(14336, 4096, (256, 384, 640), "int4", "int8"),

@@ -18,6 +18,7 @@ import jaxquant as jq
 from jaxquant import testing
 
 PEERS = ("Qwix", "PyTorch", "GemLite")
+FAST = jax.lax.DotAlgorithmPreset.ANY_F8_ANY_F8_F32_FAST_ACCUM
 
 
 def prepare_bfloat16(k: int, n: int, m: int) -> Timers:
@@ -31,12 +32,13 @@ def prepare(case: Case) -> Timers:
     q = jq.quantize(w, scheme, implementation="xla")
     by_token = jq.Scheme(scheme.format, (None,))
     left = jq.quantize(x, by_token) if " x " in case.work else x
+    multiply = functools.partial(jq.matmul, precision=FAST if "fast" in case.work else None)
 
     def quantizing(x: jax.Array, q: jq.QTensor) -> jax.Array:
-        return jq.quantize(x, by_token) @ q
+        return multiply(jq.quantize(x, by_token), q)
 
     on_the_fly = " x " in case.work and "alone" not in case.work
-    call: Any = (jax.jit(quantizing), x, q) if on_the_fly else (jax.jit(jq.matmul), left, q)
+    call: Any = (jax.jit(quantizing), x, q) if on_the_fly else (jax.jit(multiply), left, q)
     reference = testing.oracle.matmul(left[-32:], q[:, -256:])
     testing.assert_product(call[0](*call[1:])[-32:, -256:], reference)
     timers = {"jaxquant": gpu_timer(*call)}

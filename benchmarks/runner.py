@@ -18,8 +18,10 @@ type Timers = dict[str, Callable[[], Any]]
 type Results = dict[str, Any]
 
 
-def options(description: str | None) -> argparse.Namespace:
+def options(description: str | None, tiny: bool = False) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=description)
+    if tiny:
+        parser.add_argument("--tiny", action="store_true")
     parser.add_argument("--out", type=Path, default=Path(__file__).parents[1] / "docs" / "measured")
     parser.add_argument("--workers", type=int, default=min(os.cpu_count() or 1, 12))
     return parser.parse_args()

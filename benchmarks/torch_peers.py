@@ -25,7 +25,8 @@ def prepare(case: Case) -> Timers:
     elif case.work.endswith("alone"):
         dtype = torch.int8 if "int8" in case.work else torch.float8_e4m3fn
         a, b = ((20 * v).to(dtype) for v in (x, torch.randn(case.n, case.k, device="cuda")))
-        reference, peers = a.float() @ b.float().T, {"PyTorch": _eight_bit(a, b)}
+        reference = a.float() @ b.float().T
+        peers = {"PyTorch": _eight_bit(a, b, "fast" in case.work)}
     else:
         return {}
     size = case.k * case.n // (2 if case.work == "int4" else 1)
@@ -59,15 +60,17 @@ def _gemlite(x: Any, codes: Any, scale: Any) -> Product:
     return make
 
 
-def _eight_bit(a: Any, b: Any) -> Product:
-    """`_int_mm` applies no scales. `_scaled_mm` does not use fast accumulation, nor do we."""
+def _eight_bit(a: Any, b: Any, fast: bool) -> Product:
+    """`_int_mm` applies no scales. `_scaled_mm` uses fast accumulation where we do."""
     scales = torch.ones(len(a), 1, device="cuda"), torch.ones(1, len(b), device="cuda")
 
     def make() -> Callable[[], Any]:
         own = b.clone().T
         if a.dtype == torch.int8:
             return lambda: torch._int_mm(a, own)
-        return lambda: torch._scaled_mm(a, own, *scales, out_dtype=torch.bfloat16)
+        return lambda: torch._scaled_mm(
+            a, own, *scales, out_dtype=torch.bfloat16, use_fast_accum=fast
+        )
 
     return make
 

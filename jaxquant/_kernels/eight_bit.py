@@ -99,7 +99,7 @@ class Kernel:
         return self.tokens + -self.tokens % 32
 
     def stages(self, factors: int) -> int:
-        """The deepest pipeline that fits. Each buffer starts at a kilobyte, and barriers take one."""
+        """The deepest pipeline that fits. Buffers start at a kilobyte, and barriers take one."""
         result = math.prod(self.result_buffers) * self.out_dtype.itemsize
         each = [TILE_K * self.tokens, TILE_K * self.rows]
         each += [4 * self.token_width, 4 * self.rows] * factors
