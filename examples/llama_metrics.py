@@ -36,19 +36,21 @@ def weight_count(model: nnx.Module) -> int:
 def tokens_per_second(generator: Generator, prompt: Sequence[int], count: int) -> float:
     """The speed of decoding `count` tokens at batch 1, apart from compilation and the prompt.
 
-    The generator needs room for the prompt and `count + 2` tokens more.
+    The generator needs room for the prompt and `count + 1` tokens more.
     """
-    if len(prompt) + count + 2 > generator.max_length:
+    if len(prompt) + count + 1 > generator.max_length:
         raise ValueError(
             f"Timing {count} tokens after {len(prompt)} needs a max_length of at least "
-            f"{len(prompt) + count + 2}, not {generator.max_length}."
+            f"{len(prompt) + count + 1}, not {generator.max_length}."
         )
-    stream = generator.stream(np.array([prompt], np.int32))
     # The first token comes from the prompt's pass, and the second compiles the decoding step.
-    jax.block_until_ready([next(stream), next(stream)])
+    generator.generate(prompt, 2)
+    stream = generator.stream(np.array([prompt], np.int32))
+    jax.block_until_ready(next(stream))
     start = time.perf_counter()
     jax.block_until_ready(list(itertools.islice(stream, count)))
-    return count / (time.perf_counter() - start)
+    decoded = count + -count % generator.burst  # The device finishes its last burst.
+    return decoded / (time.perf_counter() - start)
 
 
 class Scorer:

@@ -94,7 +94,7 @@ def compare(args: argparse.Namespace) -> list[Result]:
         progress(f"Scoring {name}")
         score = scorer(model)
         progress(f"Generating with {name}")
-        generator = Generator(model, max_length=len(prompt) + args.new_tokens + 2)
+        generator = Generator(model, max_length=len(prompt) + args.new_tokens + 1)
         sample = tokenizer.decode(generator.generate(prompt, args.new_tokens, tokenizer.stop))
         speed = tokens_per_second(generator, prompt, args.new_tokens)
         show(f"Sample from {name}", sample)

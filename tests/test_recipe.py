@@ -62,6 +62,8 @@ def test_a_recipe_can_be_varied_compared_and_printed():
         (lambda: jq.Recipe("int8", activations="int9"), "int9.*int8"),
         (lambda: jq.Recipe("int8", static=True), "activations="),
         (lambda: jq.Recipe("nf4", symmetric=False), "no offset"),
+        (lambda: jq.Recipe.named("w8a8", fast_accumulation=True), "fp8 weights times fp8"),
+        (lambda: jq.Recipe("float8_e4m3fn", fast_accumulation=True), "activations=None"),
     ],
 )
 def test_bad_recipes(make, message):

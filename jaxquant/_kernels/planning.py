@@ -37,7 +37,7 @@ class Plan:
         tile_k: the length of K in one pipeline stage.
         stages: the pipeline's depth.
         scale_sums: scale each group's float32 sum, rather than its weights. That is less work for
-            a few tokens, and is needed where 16 bits cannot hold a scale or an offset.
+            a few tokens and long groups, and is needed where 16 bits cannot hold a scale or offset.
     """
 
     tokens: int
@@ -94,7 +94,7 @@ def candidates(problem: Problem) -> list[Plan]:
     sizes = [math.ceil(problem.m / count) for count in range(fewest, 2 * fewest + 4)]
     plans = []
     for tokens in sorted({size + -size % (8 if size <= 32 else 16) for size in sizes}):
-        scale_sums = must_scale_sums or (grouped and tokens <= min(32, problem.group // 2))
+        scale_sums = must_scale_sums or (grouped and tokens <= 32 and problem.group >= 128)
         shapes = [(1, 1), (2, 1), (1, 2)] + [(3, 1)] * (32 < tokens <= 128 and not scale_sums)
         if tokens <= (16 if problem.float_offset else 32 if scale_sums else 64):
             shapes += [(4, 1), (2, 2), (1, 4)]

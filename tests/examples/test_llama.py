@@ -93,7 +93,8 @@ def test_config_fills_in_heads(checkpoint):
 
 
 @pytest.mark.slow
-def test_generation_is_greedy_and_traces_twice(checkpoint, monkeypatch):
+@pytest.mark.parametrize("burst", [None, 3])
+def test_generation_is_greedy_and_traces_twice(checkpoint, monkeypatch, burst):
     model, traced, original = load_model(checkpoint()), [], Llama.extend
 
     def counted(self, tokens, cache):
@@ -101,7 +102,7 @@ def test_generation_is_greedy_and_traces_twice(checkpoint, monkeypatch):
         return original(self, tokens, cache)
 
     monkeypatch.setattr(Llama, "extend", counted)
-    generator = Generator(model, max_length=12)
+    generator = Generator(model, max_length=12, burst=burst)
     prompt = [5, 6, 7]
     new = generator.generate(prompt, 9)
     logits = forward(model, np.array([prompt + new], np.int32))

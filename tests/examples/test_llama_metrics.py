@@ -1,4 +1,7 @@
+import types
+
 import jax
+import llama_metrics
 import numpy as np
 import pytest
 from llama import Generator, Llama
@@ -41,4 +44,13 @@ def test_misuse_is_refused(checkpoint):
     with pytest.raises(ValueError, match="too few"):
         Scorer(model, [1])
     with pytest.raises(ValueError, match="max_length of at least 9"):
-        tokens_per_second(Generator(model, max_length=8), [1, 2], 5)
+        tokens_per_second(Generator(model, max_length=8), [1, 2], 6)
+
+
+@pytest.mark.slow
+def test_speed_counts_the_tokens_that_the_device_decodes_on_the_clock(checkpoint, monkeypatch):
+    generator, bursts = Generator(load_model(checkpoint()), max_length=16, burst=4), []
+    decode = generator._steps
+    monkeypatch.setattr(generator, "_steps", lambda *args: bursts.append(1) or decode(*args))
+    monkeypatch.setattr(llama_metrics, "time", types.SimpleNamespace(perf_counter=bursts.__len__))
+    assert tokens_per_second(generator, [1, 2], 6) == 4  # On a clock that ticks once a burst.

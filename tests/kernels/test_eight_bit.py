@@ -95,3 +95,11 @@ def test_long_sums_stay_accurate_even_if_every_term_is_positive(m, k, n, fmt, sh
     check(
         "pallas", m, k, n, jq.Scheme(fmt, TOKEN), jq.Scheme(fmt, CHANNEL), dtype, "uniform", shift
     )
+
+
+@pytest.mark.parametrize("precision", [FAST, FAST.name])
+def test_fast_accumulation_changes_nothing_on_xla(precision):
+    a = testing.make_tensor("normal", (3, 64), jq.Scheme(E4M3, TOKEN)).quantized
+    b = testing.make_tensor("normal", (64, 16), jq.Scheme(E4M3, CHANNEL)).quantized
+    with jq.implementation("xla"):
+        testing.assert_equal(jq.matmul(a, b, precision=precision), a @ b)

@@ -1,5 +1,7 @@
 """Recipes with `gradients=`."""
 
+import dataclasses
+
 import chex
 import jax
 import jax.numpy as jnp
@@ -9,6 +11,7 @@ from flax import nnx
 
 import jaxquant as jq
 from jaxquant import testing
+from jaxquant._kernels import eight_bit
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*runs on XLA")
 INT8 = jq.Recipe.named("w8a8", gradients="int8")
@@ -75,6 +78,18 @@ def test_all_three_products_are_8_bit_and_keep_the_forward_choice():
     assert {use.path for use in uses} == {"pallas"}
     formats = sorted(use.scheme.format for use in uses)
     assert formats == ["float8_e4m3fn"] * 4 + ["float8_e5m2"] * 2
+
+
+@pytest.mark.parametrize("fast", [False, True])
+def test_fast_accumulation_reaches_every_product_and_outlives_conversion(monkeypatch, fast):
+    kernels, multiply = [], eight_bit.multiply
+    monkeypatch.setattr(eight_bit, "multiply", lambda *a: kernels.append(a[0]) or multiply(*a))
+    recipe = dataclasses.replace(FP8, fast_accumulation=fast)
+    model = nnx.eval_shape(lambda: jq.nnx.Linear(288, 352, rngs=nnx.Rngs(0), recipe=recipe))
+    with jq.implementation("pallas"):
+        jax.eval_shape(jax.grad(loss, (0, 1)), model, jnp.ones((320, 288)))
+        jax.eval_shape(loss, nnx.eval_shape(jq.nnx.convert, model), jnp.ones((5, 288)))
+    assert [kernel.run == kernel.steps for kernel in kernels] == [fast] * 4
 
 
 def test_the_input_is_saved_as_codes_and_only_for_the_weight():
