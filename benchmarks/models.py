@@ -5,6 +5,7 @@ import os
 import sys
 import time
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -31,14 +32,14 @@ CONFIG = Config(
     head_dim=128,
 )
 PREFILL, TRAINING, DECODED = 4096, (4, 2048), 64  # Whole bursts are decoded.
-FAST = "fp8, fast accumulation"
-SERVED = {FAST: jq.Recipe.named("fp8", fast_accumulation=True)}
 TRAINED = {
     "bfloat16": None,
     "w4a16": "w4a16",
     "w4a16 on XLA": "w4a16",
     "fp8": jq.Recipe.named("fp8", gradients="float8_e5m2"),
-    FAST: jq.Recipe.named("fp8", gradients="float8_e5m2", fast_accumulation=True),
+    "fp8, fast accumulation": jq.Recipe.named(
+        "fp8", gradients="float8_e5m2", fast_accumulation=True
+    ),
     "int8": jq.Recipe.named("w8a8", gradients="int8"),
 }
 
@@ -61,7 +62,7 @@ def build(recipe: str, scan: bool) -> tuple[Llama, float]:
     model = random_model(CONFIG, scan)
     if recipe == "bfloat16":
         return model, 0
-    small = jax.block_until_ready(jq.nnx.quantize_model(model, SERVED.get(recipe, recipe)))
+    small = jax.block_until_ready(jq.nnx.quantize_model(model, recipe))
     return small, jax.devices()[0].memory_stats()["peak_bytes_in_use"] - nbytes((model, small))
 
 
@@ -95,9 +96,9 @@ def prepare_inference(recipe: str, scan: bool) -> Timers:
     return timers
 
 
-def training_step(name: str) -> Callable[[], Any]:
+def prepare_training() -> Timers:
     """One block's loss, gradients and update."""
-    block = Block(CONFIG, dtype=jnp.bfloat16, rngs=nnx.Rngs(0))
+    floats = Block(CONFIG, dtype=jnp.bfloat16, rngs=nnx.Rngs(0))
     x = normal((*TRAINING, CONFIG.hidden_size), 0)
     angles = jnp.arange(TRAINING[1])[:, None] * CONFIG.rope.frequencies(CONFIG.head_dim)
 
@@ -109,17 +110,16 @@ def training_step(name: str) -> Callable[[], Any]:
         value, (gradients, dx) = jax.value_and_grad(loss, (0, 1))(block, x)
         return value, dx, jax.tree.map(lambda w, g: w - 1e-3 * g, block, gradients)
 
-    recipe, expected = TRAINED[name], jax.jit(loss)(block, x)
-    block = block if recipe is None else jq.nnx.prepare(block, recipe)
-    with jq.implementation("xla" if "XLA" in name else "auto"):
-        compiled = functools.partial(step.lower(block, x).compile(), block, x)
-    testing.assert_close(compiled()[0], expected, rtol=0.05)
-    return compiled
-
-
-def prepare_training() -> Timers:
+    pending = []
+    with ThreadPoolExecutor() as pool:
+        for name, recipe in TRAINED.items():
+            block = floats if recipe is None else jq.nnx.prepare(floats, recipe)
+            with jq.implementation("xla" if "XLA" in name else "auto"):
+                pending.append((pool.submit(step.lower(block, x).compile), block))
+    steps = [functools.partial(compiled.result(), block, x) for compiled, block in pending]
+    for other in steps[1:]:
+        testing.assert_close(other()[0], steps[0]()[0], rtol=0.05)
     # The steps take turns, because the GPU's clock follows its temperature.
-    steps = [training_step(name) for name in TRAINED]
     return {"steps": lambda: [1e3 * seconds for seconds in wall_seconds(steps, 25)]}
 
 
@@ -134,7 +134,7 @@ def main() -> None:
     )
     # Each model starts as 16 GB of floats, so two at a time fit in 80 GB.
     groups = [[(recipe, scan) for recipe in ("bfloat16", "w4a16")] for scan in (False, True)]
-    groups += [[("w8a8", False), ("fp8", False)], [(FAST, False)]]
+    groups.append([("w8a8", False), ("fp8", False)])
     columns = ("weights", "extra", "decode", "decode compile", "prefill", "prefill compile")
     rows = []
     for group in groups:
