@@ -75,14 +75,14 @@ def assert_quantized(
 
 
 @np.errstate(all="ignore")
-def assert_product(actual: Any, reference: Any, *, tolerance: float | None = None) -> None:
-    """Assert that shapes match and `‖actual - reference‖ <= tolerance * ‖reference‖`.
+def assert_product(actual: Any, expected: Any, *, tolerance: float | None = None) -> None:
+    """Assert that shapes match and `‖actual - expected‖ <= tolerance * ‖expected‖`.
 
     A NaN or an infinity on either side never passes.
 
     Args:
         actual: The product under test.
-        reference: The float64 product, such as `oracle.matmul(a, b)`.
+        expected: The float64 product, such as `oracle.matmul(a, b)`.
         tolerance: The default is 5e-3 if `actual` is bfloat16, else 1e-3. Pass 5e-3 for a wider
             result of a bfloat16 operand.
 
@@ -92,10 +92,10 @@ def assert_product(actual: Any, reference: Any, *, tolerance: float | None = Non
     __tracebackhide__ = True
     if tolerance is None:
         tolerance = 5e-3 if np.asarray(actual).dtype == ml_dtypes.bfloat16 else 1e-3
-    actual, reference = _on_host(actual, reference)
-    error = _distance(actual, reference)
-    _report("The product is not finite", ~np.isfinite(error), actual, reference)
-    error_norm, norm = np.linalg.norm(error), np.linalg.norm(reference.astype(np.float64))
+    actual, expected = _on_host(actual, expected)
+    error = _distance(actual, expected)
+    _report("The product is not finite", ~np.isfinite(error), actual, expected)
+    error_norm, norm = np.linalg.norm(error), np.linalg.norm(expected.astype(np.float64))
     if error_norm <= tolerance * norm:
         return
     # An element counts as off if the bound would fail were all as wrong as it is.

@@ -25,7 +25,7 @@ def check(mode, m, k, n, left, right, dtype, kind="outliers", shift=0.0):
     # Integer sums are exact, so that only the scales and the result round.
     tolerance = 1e-6 if dtype == F32 and "int" in left.format else None
     compare = functools.partial(
-        testing.assert_product, reference=oracle.matmul(a, b), tolerance=tolerance
+        testing.assert_product, expected=oracle.matmul(a, b), tolerance=tolerance
     )
     exercise(mode, compare, functools.partial(jq.matmul, preferred_element_type=dtype), a, b)
 
@@ -57,7 +57,7 @@ def test_blocks_take_several_tiles_each(mode, monkeypatch):
 def test_vmap(mode):
     a = testing.make_tensor("normal", (2, 3, 64), jq.Scheme("int8", TOKEN)).quantized
     b = testing.make_tensor("normal", (64, 16), jq.Scheme("int8", CHANNEL)).quantized
-    compare = functools.partial(testing.assert_product, reference=oracle.matmul(a, b))
+    compare = functools.partial(testing.assert_product, expected=oracle.matmul(a, b))
     exercise(mode, compare, jax.vmap(jq.matmul, (0, None)), a, b)
 
 

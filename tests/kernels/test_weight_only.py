@@ -137,7 +137,7 @@ def test_weight_stored_as_output_by_input(mode, block):
     x = testing.make_array("normal", (2, 320), dtype=BF16)
     scheme = jq.Scheme("int4", block, symmetric=False)
     q = testing.make_tensor("normal", (75, 320), scheme, dtype=BF16).quantized
-    check = functools.partial(testing.assert_product, reference=oracle.matmul(x, q.T).T)
+    check = functools.partial(testing.assert_product, expected=oracle.matmul(x, q.T).T)
     exercise(mode, check, lambda x, q: q @ x.T, x, q)
 
 
@@ -182,7 +182,7 @@ def test_the_backward_pass_takes_the_transposed_kernel(mode, m, k, n, fmt, group
     def backward(x, q, dy):
         return jax.vjp(lambda x: x @ q, x)[1](dy)[0]
 
-    check = functools.partial(testing.assert_product, reference=oracle.matmul(dy, q.T))
+    check = functools.partial(testing.assert_product, expected=oracle.matmul(dy, q.T))
     exercise(mode, check, backward, x, q, dy)
 
 
@@ -201,7 +201,7 @@ def test_vmap(mode, in_axes):
     x = testing.make_array("normal", (2, 3, 64), dtype=BF16)
     q = testing.make_tensor("normal", (2, 64, 16), jq.Scheme("int4", (32, 1)), dtype=BF16).quantized
     x, q = (v[0] if axis is None else v for v, axis in zip((x, q), in_axes, strict=True))
-    check = functools.partial(testing.assert_product, reference=oracle.matmul(x, q))
+    check = functools.partial(testing.assert_product, expected=oracle.matmul(x, q))
     exercise(mode, check, jax.vmap(jq.matmul, in_axes), x, q)
 
 
