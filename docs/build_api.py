@@ -28,6 +28,8 @@ def _signature(value: Any) -> str:
     """Without annotations, which name private aliases, and without what a base class adds."""
     if inspect.isclass(value) and value.__module__ == "jaxquant.linen":
         return "(...)"
+    if inspect.isclass(value) and inspect.isfunction(value.__init__):
+        value = value.__init__  # The metaclass of NNX's modules hides it behind (*args, **kwargs).
     words: list[str] = []
     for p in inspect.signature(value).parameters.values():
         if p.name == "self" or p.name.startswith("_"):

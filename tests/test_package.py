@@ -104,3 +104,8 @@ def test_every_public_name_has_an_example():
     public = list(build_api.public())
     assert len(public) > 40
     assert not [name for _, name, value in public if ">>>" not in (value.__doc__ or "")]
+
+
+def test_the_api_reference_shows_the_arguments_of_nnx_modules():
+    assert "`Linear(*args, recipe=None, **kwargs)`" in (page := build_api.build())
+    assert "`FakeQuantize(scheme, *, momentum=0.99, " in page
