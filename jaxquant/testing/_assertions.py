@@ -101,7 +101,7 @@ def assert_product(actual: Any, expected: Any, *, tolerance: float | None = None
     # An element counts as off if the bound would fail were all as wrong as it is.
     share = tolerance * norm / np.sqrt(error.size)
     title = f"The product's relative error is {error_norm / norm:.3g}, above {tolerance:g}"
-    _report(title, (error > share) | (error == error.max()), actual, reference)
+    _report(title, (error > share) | (error == error.max()), actual, expected)
 
 
 def _as_jax_sees_it(x: Any) -> Any:
