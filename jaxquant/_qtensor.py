@@ -21,6 +21,13 @@ from jaxquant._scheme import Scheme, as_scheme, format_of
 from jaxquant._transform import InputTransform
 
 
+def treescope_line(value: Any, path: Any, subtree_renderer: Any) -> Any:
+    """Its repr, for `nnx.display`, which would else list all of a dataclass's inner fields."""
+    from treescope import rendering_parts
+
+    return rendering_parts.text(repr(value))
+
+
 @functools.partial(
     jax.tree_util.register_dataclass,
     data_fields=("packed", "scale", "offset", "tensor_scale", "input_transform", "_record"),
@@ -254,11 +261,7 @@ class QTensor:
         facts += ["transformed"] * (self.input_transform is not None)
         return f"QTensor({', '.join(facts + size)})"
 
-    def __treescope_repr__(self, path: Any, subtree_renderer: Any) -> Any:
-        """For `nnx.display`, which would else list the stored layout as if it were the tensor."""
-        from treescope import rendering_parts
-
-        return rendering_parts.text(repr(self))
+    __treescope_repr__ = treescope_line
 
     def _with(self, parts: Parts, move: Callable[..., Any], *args: Any) -> "QTensor":
         """These parts, with the input transform rearranged alike by `move(transform, *args)`."""

@@ -12,7 +12,7 @@ from flax import nnx
 
 from jaxquant import _layer_products, _usage
 from jaxquant._ops import dequantization, products
-from jaxquant._qtensor import QTensor
+from jaxquant._qtensor import QTensor, treescope_line
 from jaxquant._recipe import activation_scheme
 from jaxquant._tracing import survey
 from jaxquant._weights import Learned, Master, Plan
@@ -31,6 +31,11 @@ class Product:
 
     def __call__(self, *args: Any, **kwargs: Any) -> jax.Array:
         return _multiply(self, args, kwargs)
+
+    def __repr__(self) -> str:
+        return f"{'quantized' if self.frozen else 'prepared'} by {self.plan.recipe}"
+
+    __treescope_repr__ = treescope_line
 
 
 class StatefulProduct(nnx.Module):

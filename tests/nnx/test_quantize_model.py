@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+import treescope
 from flax import nnx
 
 import jaxquant as jq
@@ -268,3 +269,15 @@ def test_pretrained_layers_match_the_cpu_on_real_hidden_states(recipe):
         ):
             for y, y_cpu in zip(actual, reference, strict=True):
                 testing.assert_product(y, np.float32(y_cpu), tolerance=tolerance)
+
+
+@pytest.mark.parametrize("show", [str, treescope.render_to_text])
+@pytest.mark.parametrize(
+    ("change", "word"), [(jq.nnx.quantize_model, "quantized"), (jq.nnx.prepare, "prepared")]
+)
+def test_a_layer_prints_its_recipe_and_little_more_than_in_float(change, word, show):
+    layer = nnx.Linear(32, 32, rngs=nnx.Rngs(0))
+    text = show(change(layer, "w8a16"))
+    assert f"dot_general={word} by Recipe('int8')," in text
+    assert "Plan" not in text
+    assert len(text.splitlines()) <= len(show(layer).splitlines()) + 3
