@@ -17,9 +17,10 @@ from jaxquant._report import outputs, versions, weights
 from jaxquant._report.layers import Layer, Shapes, Totals, decibels
 from jaxquant._report.outputs import Sums
 from jaxquant._report.result import Report
-from jaxquant._report.versions import Coded, Forward, Version
+from jaxquant._report.versions import Coded, Version
 from jaxquant._scheme import format_of
 from jaxquant._tracing import calls, observing, survey
+from jaxquant._tracing.calls import Forward
 from jaxquant._tracing.explain import explain
 from jaxquant._tracing.survey import Role
 

@@ -7,7 +7,8 @@ from flax import nnx
 from jaxquant import _trees
 from jaxquant._qtensor import QTensor
 from jaxquant._ranges import Range
-from jaxquant._report.versions import Coded, Forward, Version, fused, only_prepared
+from jaxquant._report.versions import Coded, Version, fused, only_prepared
+from jaxquant._tracing.calls import Forward
 from jaxquant.nnx import _direct, _hooks, _layers, _observing, _selection
 
 

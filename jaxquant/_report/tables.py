@@ -7,6 +7,7 @@ import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from jaxquant import _columns
 from jaxquant._report.layers import Layer, Totals
 
 _HEADER = "layer", "recipe", "before", "after", "weight", "output", "clipped", "path"
@@ -85,16 +86,8 @@ def _headline(totals: Totals) -> str:
 def as_text(layers: Sequence[Layer], totals: Totals) -> str:
     notes = _notes(layers)
     rows = [_HEADER, *(_cells(group, notes) for group in folded(layers)), _rest(layers, totals)]
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    lines = [
-        "  ".join(
-            cell.rjust(widths[i]) if i in _NUMERIC else cell.ljust(widths[i])
-            for i, cell in enumerate(row)
-        ).rstrip()
-        for row in rows
-    ]
     numbered = [f"({i}) {note}" for i, note in enumerate(notes, 1)]
-    return "\n".join([*lines, "", _headline(totals), _LEGEND, *numbered])
+    return "\n".join([_columns.aligned(rows, _NUMERIC), "", _headline(totals), _LEGEND, *numbered])
 
 
 def as_html(layers: Sequence[Layer], totals: Totals) -> str:

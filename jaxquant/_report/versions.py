@@ -1,7 +1,7 @@
 """A model before and after quantizing, as pure functions of arrays by name."""
 
 import dataclasses
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import jax
@@ -11,10 +11,9 @@ from jaxquant._qtensor import QTensor, bytes_of
 from jaxquant._ranges import Range
 from jaxquant._recipe import Recipe
 from jaxquant._tracing import fusing
+from jaxquant._tracing.calls import Forward
 from jaxquant._tracing.survey import Arrays, Function
 from jaxquant._trees import PreparedWeight, ServedWeight
-
-type Forward = Callable[[Any, Any], Any]
 
 
 @dataclasses.dataclass(frozen=True)

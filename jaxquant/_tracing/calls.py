@@ -12,6 +12,7 @@ import jax
 from jaxquant import _trees
 
 type Call = tuple[Any, tuple[Any, ...], dict[str, Any]]
+type Forward = Callable[[Any, Any], Any]  # Of a model, or its parameters, and a batch.
 
 
 def as_call(fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Call, Any]:

@@ -8,7 +8,7 @@ from typing import Any
 
 import jax
 
-from jaxquant import _trees, _usage
+from jaxquant import _columns, _placing, _trees, _usage
 from jaxquant._tracing import calls, sources, survey
 from jaxquant._usage import Use
 
@@ -40,7 +40,7 @@ class Explanation(Sequence[Use]):
             for u in self._uses
         ]
         header = "weight", "shape", "recipe or scheme", "path", "why"
-        return _table([header, *rows]) if rows else _NONE
+        return _columns.aligned([header, *rows]) if rows else _NONE
 
     def summary(self) -> str:
         """One line for each path and reason, with the number of weights that share it."""
@@ -57,11 +57,6 @@ class Explanation(Sequence[Use]):
 
 _NONE = "No quantized weight is passed or used."
 _UNCHOSEN = "it could be quantized, and no rule chose it, or no data showed its use"
-
-
-def _table(rows: Sequence[Sequence[str]]) -> str:
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
 
 
 def explain(fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Explanation:
@@ -99,7 +94,7 @@ def explain(fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Explanation:
     floats = {}
     for name, leaf in weights.values():
         if name not in used and _trees.is_weight(leaf):
-            scheme = getattr(getattr(leaf, "codes", leaf), "scheme", None)
+            scheme = getattr(_placing.main_part(leaf), "scheme", None)
             reason, recipe = "no operation reads it", getattr(leaf, "recipe", None)
             uses.append(Use(name, leaf.shape, scheme, "unused", reason, recipe=recipe))
         elif name not in used:

@@ -7,7 +7,7 @@ from typing import Any
 import jax
 from jax import lax
 
-from jaxquant import _exact, _layer_products, _trees, _usage
+from jaxquant import _exact, _layer_products, _placing, _trees, _usage
 from jaxquant._kernels import device
 from jaxquant._ops import choice
 from jaxquant._ops.dequantization import dequantize
@@ -118,8 +118,8 @@ def run(
 
 
 def _stand_in(name: str, weight: Weight) -> jax.ShapeDtypeStruct:
-    held = weight.codes if isinstance(weight, ServedWeight) else weight
-    stored = jax.typeof(held.array if isinstance(held, PreparedWeight) else held.packed)
+    held = _placing.main_part(weight)
+    stored = jax.typeof(held.packed if isinstance(held, QTensor) else held)
     spec = stored.sharding.spec
     with _usage.named(name):
         if isinstance(held, QTensor):

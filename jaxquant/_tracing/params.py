@@ -7,12 +7,13 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxquant import _params, _recipe, _trees, _usage, _weights
+from jaxquant import _params, _placing, _recipe, _trees, _usage, _weights
 from jaxquant._ops.dequantization import dequantize
 from jaxquant._qtensor import QTensor
 from jaxquant._ranges import Range
 from jaxquant._recipe import Recipe, Rules, for_serving
 from jaxquant._tracing import choosing, fusing, observing, survey
+from jaxquant._tracing.calls import Forward
 from jaxquant._tracing.survey import Role
 from jaxquant._trees import PreparedWeight, ServedWeight, Weight
 from jaxquant._weights import Plan
@@ -21,9 +22,7 @@ from jaxquant._weights import Plan
 MODELS: dict[type, Callable[[Any], Any]] = {}
 
 
-def quantize_params(
-    fn: Callable[[Any, Any], Any], params: Any, recipe: Rules, *, data: Iterable[Any]
-) -> Any:
+def quantize_params(fn: Forward, params: Any, recipe: Rules, *, data: Iterable[Any]) -> Any:
     """`params` with quantized weights, for `jq.fuse(fn)` or any other fused function of them.
 
     A weight is a float array that `fn` multiplies by, convolves with or looks rows up in. A trace
@@ -47,9 +46,7 @@ def quantize_params(
     return _changed(fn, params, recipe, data, frozen=True)
 
 
-def prepare_params(
-    fn: Callable[[Any, Any], Any], params: Any, recipe: Rules, *, data: Iterable[Any]
-) -> Any:
+def prepare_params(fn: Forward, params: Any, recipe: Rules, *, data: Iterable[Any]) -> Any:
     """`params` to train under `jq.fuse`, whose float weights are quantized on each use.
 
     The arguments are `quantize_params`'s. `jax.grad` and Optax take the result as it is, and then
@@ -110,7 +107,7 @@ def _has_linen_recipes(params: Any) -> bool:
 def values_of(weight: Weight) -> jax.Array:
     if isinstance(weight, PreparedWeight):
         return fusing.rounded(weight, weight.dtype)
-    return dequantize(weight.codes if isinstance(weight, ServedWeight) else weight)
+    return dequantize(_placing.main_part(weight))
 
 
 def _map_weights(

@@ -7,10 +7,11 @@ from typing import Any
 
 from flax import nnx
 
-from jaxquant import _names
+from jaxquant import _names, _placing
 from jaxquant._recipe import for_serving
 from jaxquant._tracing import survey
-from jaxquant._trees import PreparedWeight, ServedWeight, Weight
+from jaxquant._tracing.calls import Forward
+from jaxquant._trees import PreparedWeight, Weight
 from jaxquant._weights import Plan
 from jaxquant.nnx import (
     _copying,
@@ -57,19 +58,18 @@ def attach(model: nnx.Module, weights: Mapping[str, Weight]) -> None:
                 words |= methods - {"__call__"}  # A method may hand the weight to its caller.
                 if not (is_read := is_read or bool(methods)):  # Its parent may hand it to others.
                     words |= {key for key in keys[above:at] if isinstance(key, str)}
-        if isinstance(leaf, PreparedWeight):
-            if variable.get_raw_value() is not leaf.array:
-                variable.set_value(leaf.array)
-        else:
-            codes = leaf.codes if isinstance(leaf, ServedWeight) else leaf
-            replacements[id(variable)] = _variables.in_place_of(variable, codes, name, direct=True)
+        held = _placing.main_part(leaf)
+        if not isinstance(leaf, PreparedWeight):
+            replacements[id(variable)] = _variables.in_place_of(variable, held, name, direct=True)
+        elif variable.get_raw_value() is not held:
+            variable.set_value(held)
     _copying.replace(model, replacements)
     for module, names in readers.values():
         _fused_methods.fuse_methods(module, names)
 
 
 def warn_of_unfused_reads(
-    model: nnx.Module, plans: Mapping[str, Plan], batch: Any, forward: _observing.Forward | None
+    model: nnx.Module, plans: Mapping[str, Plan], batch: Any, forward: Forward | None
 ) -> None:
     """Name the float parameters with a product outside the methods that `attach` would fuse.
 

@@ -12,6 +12,7 @@ from jaxquant._qtensor import QTensor
 from jaxquant._ranges import Range
 from jaxquant._recipe import Recipe, Rules, for_serving
 from jaxquant._tracing import choosing, observing, params, survey
+from jaxquant._tracing.calls import Forward
 from jaxquant._trees import PreparedWeight
 from jaxquant._weights import Plan
 from jaxquant.nnx import (
@@ -24,7 +25,6 @@ from jaxquant.nnx import (
     _reading,
     _selection,
 )
-from jaxquant.nnx._observing import Forward
 from jaxquant.nnx._running import FakeQuantize, RunningRange
 from jaxquant.nnx._selection import Weight
 

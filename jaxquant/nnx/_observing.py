@@ -1,17 +1,16 @@
 """An NNX model as a pure function of its variables, which a trace can look into."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
 from flax import nnx
 
 from jaxquant import _names
+from jaxquant._tracing.calls import Forward
 from jaxquant._tracing.survey import Arrays, Function
 from jaxquant.nnx import _copying, _layers
 from jaxquant.nnx._selection import Weight
-
-type Forward = Callable[[Any, Any], Any]
 
 
 def _masked(weight: Any, mask: Any) -> Any:

@@ -20,9 +20,9 @@ from jaxquant._methods import allocation, running
 from jaxquant._methods.allocation import Sensitivity
 from jaxquant._recipe import Recipe
 from jaxquant._tracing import observing, survey
+from jaxquant._tracing.calls import Forward
 from jaxquant._weights import Plan
 from jaxquant.nnx import _models, _observing
-from jaxquant.nnx._observing import Forward
 
 _GROUPS = {2: (32,), 3: (128, 64, 32), 4: (128, 64, 32), 5: (128, 64), 6: (128,)}
 _RECIPES = (
