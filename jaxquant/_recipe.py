@@ -2,14 +2,12 @@
 
 import dataclasses
 import math
-import warnings
-from collections.abc import Mapping, Sequence
-from fnmatch import fnmatchcase
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import Any
 
 import jax.numpy as jnp
 
-from jaxquant import _blocks, _formats, _names
+from jaxquant import _blocks, _formats
 from jaxquant._blocks import Shape
 from jaxquant._scheme import Scheme, as_flag
 
@@ -173,8 +171,6 @@ _NAMED: dict[str, dict[str, Any]] = {
     "nvfp4": {"weights": "float4_e2m1fn", "group": 16, "scale_dtype": "float8_e4m3fn"},
 }
 
-type Rules = Recipe | str | Mapping[str, Recipe | str | None]
-
 
 def for_serving(recipe: Recipe) -> Recipe:
     """`recipe` without what only training uses."""
@@ -226,44 +222,6 @@ def _dividing(size: int, length: int) -> int:
     """A block for an inner axis. Kernels need one that divides it, which is worth a finer one."""
     divisor = math.gcd(size, length)
     return divisor if divisor >= 32 else size
-
-
-class Rule(NamedTuple):
-    rank: int
-    glob: str
-    recipe: Recipe | None
-
-
-def matches(glob: str, path: str) -> bool:
-    return path == glob or fnmatchcase(path, glob)
-
-
-def match(rules: Rules, paths: Sequence[str]) -> dict[str, Rule]:
-    """The first rule that matches each path that has one."""
-    if not isinstance(rules, Mapping):
-        rules = {"*": as_recipe(rules)}
-    if not rules:
-        raise ValueError('The rules are empty. Map globs to recipes, as in {"*": "w4a16"}.')
-    found: dict[str, Rule] = {}
-    for rank, (glob, rule) in enumerate(rules.items()):
-        if not isinstance(glob, str):
-            raise TypeError(f"A rule's key must be a glob such as 'layers/*/kernel', got {glob!r}.")
-        recipe = None if rule is None else as_recipe(rule)
-        matched = [path for path in paths if matches(glob, path)]
-        if not matched:
-            nearest = _names.nearest(glob.replace("*", ""), paths)
-            raise ValueError(
-                f"The glob {glob!r} matches no parameter. It must match a whole path; the nearest "
-                f"are {nearest}."
-            )
-        if glob != "*" and all(path in found for path in matched):
-            warnings.warn(
-                f"The glob {glob!r} has no effect, because the first match wins and "
-                f"{found[matched[0]].glob!r} stands before it. Move it up, or remove it.",
-                stacklevel=4,
-            )
-        found = dict.fromkeys(matched, Rule(rank, glob, recipe)) | found
-    return found
 
 
 def as_recipe(rule: object) -> Recipe:

@@ -10,12 +10,23 @@ import jax
 from flax import linen as nn
 from jax.ad_checkpoint import checkpoint_name
 
-from jaxquant import _blocks, _inputs, _layer_products, _params, _ranges, _recipe, _usage, _weights
+from jaxquant import (
+    _blocks,
+    _inputs,
+    _layer_products,
+    _params,
+    _ranges,
+    _recipe,
+    _rules,
+    _usage,
+    _weights,
+)
 from jaxquant._formats import FormatName
 from jaxquant._params import COLLECTION
 from jaxquant._qtensor import QTensor
 from jaxquant._ranges import Range
-from jaxquant._recipe import Recipe, Rules
+from jaxquant._recipe import Recipe
+from jaxquant._rules import Rules
 from jaxquant._scheme import Scheme, as_scheme
 from jaxquant._tracing.fusing import TO_ROUND
 from jaxquant._weights import Learned, Master, Plan
@@ -121,7 +132,7 @@ def _call(
     fields = {f.name: getattr(layer, f.name) for f in dataclasses.fields(flax_layer)}
     fields.update(parent=layer.scope, name=None)
     with _usage.named(name):
-        rule = None if layer.recipe is None else _recipe.match(layer.recipe, ["kernel"])["kernel"]
+        rule = None if layer.recipe is None else _rules.match(layer.recipe, ["kernel"])["kernel"]
         if rule is not None and rule.recipe is not None:
             _recipe.require_trainable(rule.recipe)
             if fields[hook] is not None or fields[f"{hook}_cls"] is not None:

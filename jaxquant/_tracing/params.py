@@ -7,11 +7,12 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxquant import _params, _placing, _recipe, _trees, _usage, _weights
+from jaxquant import _params, _placing, _rules, _trees, _usage, _weights
 from jaxquant._ops.dequantization import dequantize
 from jaxquant._qtensor import QTensor
 from jaxquant._ranges import Range
-from jaxquant._recipe import Recipe, Rules, for_serving
+from jaxquant._recipe import Recipe, for_serving
+from jaxquant._rules import Rules
 from jaxquant._tracing import choosing, fusing, observing, survey
 from jaxquant._tracing.calls import Forward
 from jaxquant._tracing.survey import Role
@@ -169,7 +170,7 @@ def _changed(fn: Any, params: Any, rules: Rules, data: Iterable[Any], frozen: bo
     leaves, tree = _trees.by_name(params)
     if not leaves:
         raise ValueError(f"This {type(params).__name__} has no parameters to quantize.")
-    matches = _recipe.match(rules, list(leaves))
+    matches = _rules.match(rules, list(leaves))
     recipes = {name: rule.recipe for name, rule in matches.items() if rule.recipe is not None}
     for name, leaf in leaves.items():
         if _trees.is_weight(leaf):
@@ -187,7 +188,7 @@ def _changed(fn: Any, params: Any, rules: Rules, data: Iterable[Any], frozen: bo
     roles = survey.survey(function, leaves, candidates, first)
     found = {name: role for name, role in roles.items() if isinstance(role, Role)}
     for glob in sorted({matches[name].glob for name in recipes}):
-        if not any(_recipe.matches(glob, name) for name in found):
+        if not any(_rules.matches(glob, name) for name in found):
             raise ValueError(
                 f"{glob!r} matches no weight that the function multiplies by or looks up, so it "
                 "would quantize nothing. Biases and norms stay float." + survey.quoted(roles, glob)

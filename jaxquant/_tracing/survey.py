@@ -15,7 +15,8 @@ from jax.extend import source_info_util
 from jaxquant import _names, _trees
 from jaxquant._blocks import Shape
 from jaxquant._contraction import Axes, Side
-from jaxquant._recipe import Recipe, matches
+from jaxquant._recipe import Recipe
+from jaxquant._rules import matches
 from jaxquant._tracing import calls, replay
 from jaxquant._tracing.gathers import Gather
 from jaxquant._tracing.sites import Site

@@ -9,11 +9,12 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
-from jaxquant import _blocks, _inputs, _names, _placing, _recipe, _slots, _usage
+from jaxquant import _blocks, _inputs, _names, _placing, _recipe, _rules, _slots, _usage
 from jaxquant._ops.dequantization import dequantize
 from jaxquant._qtensor import QTensor
 from jaxquant._ranges import Range
-from jaxquant._recipe import Recipe, Rules
+from jaxquant._recipe import Recipe
+from jaxquant._rules import Rules
 from jaxquant._scheme import Scheme, format_of
 from jaxquant._slots import Slot, Slots
 from jaxquant._trees import ServedWeight
@@ -85,7 +86,7 @@ def load_weights[M: nnx.Module](
         slots.rebuild()
         quantized = {id(s.variable): s for s, v in given.items() if isinstance(v, QTensor)}
         found = [w for w in _selection.weights_of(model) if id(w.variable) in quantized]
-        rules = {} if recipe is None else _recipe.match(recipe, _paths_of(slots.slots))
+        rules = {} if recipe is None else _rules.match(recipe, _paths_of(slots.slots))
         _check_rules(rules, found)
         scales = dict(input_scales or {})
         own, hooked, direct = _direct.leaves(model), [], {}
@@ -190,10 +191,10 @@ def _match(slots: Slots, weights: dict[str, Any], ours: set[int]) -> dict[Slot, 
     return given
 
 
-def _check_rules(rules: dict[str, _recipe.Rule], quantized: list[Weight]) -> None:
+def _check_rules(rules: dict[str, _rules.Rule], quantized: list[Weight]) -> None:
     paths = [path for weight in quantized for path in weight.paths]
     for glob in sorted({rule.glob for rule in rules.values() if rule.recipe is not None}):
-        if not any(_recipe.matches(glob, path) for path in paths):
+        if not any(_rules.matches(glob, path) for path in paths):
             raise ValueError(
                 f"recipe= has a rule for {glob!r}, which matches no QTensor in weights. Nothing "
                 "is rounded here: load float weights without it, then call jq.nnx.quantize_model."
@@ -258,7 +259,7 @@ def _has_new_range(weight: Weight, present: Any, state: list[Slot]) -> bool:
     return all(any(own.high is slot.value for slot in state) for own in ranges if own)
 
 
-def _check_basis(weight: Weight, q: QTensor, present: Any, rule: _recipe.Rule | None) -> None:
+def _check_basis(weight: Weight, q: QTensor, present: Any, rule: _rules.Rule | None) -> None:
     """A static range is that of the transformed input, so it holds for one transform only."""
     old, own = weight.variable.get_raw_value(), _recipe_of(weight, present)
     wanted = own if rule is None else rule.recipe
@@ -281,7 +282,7 @@ def _recipe_of(weight: Weight, present: Any) -> Recipe | None:
 
 
 def _take_codes(
-    weight: Weight, q: QTensor, rule: _recipe.Rule | None, scales: dict[str, Any]
+    weight: Weight, q: QTensor, rule: _rules.Rule | None, scales: dict[str, Any]
 ) -> QTensor:
     """Make the layers of `weight` take `q`, and give it as their kernels read it."""
     if weight.obstacle and not isinstance(weight.variable, Quantized):
@@ -307,7 +308,7 @@ def _take_codes(
 
 
 def _for_methods(
-    weight: Weight, q: QTensor, present: Any, rule: _recipe.Rule | None, scales: dict[str, Any]
+    weight: Weight, q: QTensor, present: Any, rule: _rules.Rule | None, scales: dict[str, Any]
 ) -> Callable[[QTensor], Any]:
     """What joins codes to their recipe, for a parameter that the model's methods multiply by."""
     if q.ndim < 2:

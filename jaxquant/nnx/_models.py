@@ -10,7 +10,8 @@ from flax import nnx
 from jaxquant import _names, _ranges, _usage, _weights
 from jaxquant._qtensor import QTensor
 from jaxquant._ranges import Range
-from jaxquant._recipe import Recipe, Rules, for_serving
+from jaxquant._recipe import Recipe, for_serving
+from jaxquant._rules import Rules
 from jaxquant._tracing import choosing, observing, params, survey
 from jaxquant._tracing.calls import Forward
 from jaxquant._trees import PreparedWeight

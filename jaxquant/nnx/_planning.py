@@ -15,7 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
-from jaxquant import _names, _recipe, _trees
+from jaxquant import _names, _recipe, _rules, _trees
 from jaxquant._methods import allocation, running
 from jaxquant._methods.allocation import Sensitivity
 from jaxquant._recipe import Recipe
@@ -190,7 +190,7 @@ def _as_globs(choices: Mapping[str, Recipe | None], paths: list[str]) -> dict[st
     rules: dict[str, Recipe | None] = {}
     for glob, names in families.items():
         [(common, count)] = collections.Counter(choices[name] for name in names).most_common(1)
-        exact = count > 1 and {path for path in paths if _recipe.matches(glob, path)} == set(names)
+        exact = count > 1 and {path for path in paths if _rules.matches(glob, path)} == set(names)
         rules |= {name: choices[name] for name in names if not exact or choices[name] != common}
         if exact:
             rules[glob] = common

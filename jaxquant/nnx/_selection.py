@@ -8,7 +8,7 @@ import jax
 import numpy as np
 from flax import nnx
 
-from jaxquant import _names, _recipe, _trees
+from jaxquant import _names, _rules, _trees
 from jaxquant._recipe import Recipe
 from jaxquant._tracing import survey
 from jaxquant.nnx import _direct_weights, _reading
@@ -55,7 +55,7 @@ type Finder = Callable[[list[Weight]], Mapping[str, survey.Role | str]]
 
 
 def select(
-    model: nnx.Module, rules: _recipe.Rules, find: Finder | None = None, stacklevel: int = 3
+    model: nnx.Module, rules: _rules.Rules, find: Finder | None = None, stacklevel: int = 3
 ) -> list[tuple[Weight, Recipe]]:
     """The weights to quantize. A shared one follows the first rule that matches any path to it.
 
@@ -64,7 +64,7 @@ def select(
     weights = weights_of(model)
     if not weights:
         raise ValueError(f"This {type(model).__name__} has no parameters to quantize.")
-    matches = _recipe.match(rules, [path for weight in weights for path in weight.paths])
+    matches = _rules.match(rules, [path for weight in weights for path in weight.paths])
     ruled = []
     for weight in weights:
         found = [matches[path] for path in weight.paths if path in matches]
@@ -83,7 +83,7 @@ def select(
 
     paths = [path for weight in weights if weight.layers or weight.direct for path in weight.paths]
     for glob in sorted({glob for *_, glob in ruled}):
-        if not any(_recipe.matches(glob, path) for path in paths):
+        if not any(_rules.matches(glob, path) for path in paths):
             raise ValueError(
                 f"{glob!r} matches no weight of a {_KINDS} layer, so it would quantize nothing. "
                 "Biases and norms stay float, and other parameters unless data= shows a product."
