@@ -19,52 +19,50 @@ class _PassingBar(tqdm):
         super().__init__(*args, **options | {"leave": False, "disable": None})
 
 
-def checkpoint_folder(
-    source: PathName, files: Sequence[str], *, revision: str | None = None
-) -> Path:
+def checkpoint_folder(path: PathName, files: Sequence[str], *, revision: str | None = None) -> Path:
     """The folder that holds those of `files` that a checkpoint has, such as its tokenizer.
 
-    `source` is a folder, or a name on the Hugging Face Hub, where `revision` is a branch, a tag or
+    `path` is a folder, or a name on the Hugging Face Hub, where `revision` is a branch, a tag or
     a commit. Only `files`, which may be globs, are downloaded.
 
     >>> jq.interop.checkpoint_folder(".", ["config.json"]).is_dir()
     True
     """
-    if source == "":  # Path would read it as the current folder.
+    if path == "":  # Path would read it as the current folder.
         raise FileNotFoundError("There is no folder or hub name: the name given is empty.")
-    path = as_path(source)
-    if path.is_dir():
+    local = as_path(path)
+    if local.is_dir():
         if revision is not None:
-            raise ValueError(f"{path} is a folder, and revision= is for hub names. Leave it out.")
-        return path
-    if path.exists():
-        other = ", or use jq.interop.load_gguf" if path.suffix.lower() == ".gguf" else ""
+            raise ValueError(f"{local} is a folder, and revision= is for hub names. Leave it out.")
+        return local
+    if local.exists():
+        other = ", or use jq.interop.load_gguf" if local.suffix.lower() == ".gguf" else ""
         raise NotADirectoryError(
-            f"{path} is a file. Give the folder that holds config.json{other}."
+            f"{local} is a file. Give the folder that holds config.json{other}."
         )
-    if not isinstance(source, str) or not re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", source, re.ASCII):
+    if not isinstance(path, str) or not re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", path, re.ASCII):
         raise FileNotFoundError(
-            f"There is no folder '{source}', and a hub name looks like 'owner/model'. "
+            f"There is no folder '{path}', and a hub name looks like 'owner/model'. "
             "Check the spelling."
         )
-    hub = _extras.require("huggingface_hub", f"'{source}' is no folder, and downloading it")
+    hub = _extras.require("huggingface_hub", f"'{path}' is no folder, and downloading it")
     try:
         folder = hub.snapshot_download(
-            source, revision=revision, allow_patterns=list(files), tqdm_class=_PassingBar
+            path, revision=revision, allow_patterns=list(files), tqdm_class=_PassingBar
         )
     except hub.errors.GatedRepoError as error:
         raise PermissionError(
-            f"{source} is gated. Ask for access at https://huggingface.co/{source}, "
+            f"{path} is gated. Ask for access at https://huggingface.co/{path}, "
             "then run `hf auth login`."
         ) from error
     except (hub.errors.RepositoryNotFoundError, hub.errors.HFValidationError) as error:
         raise FileNotFoundError(
-            f"'{source}' is neither a folder nor a model on the Hugging Face Hub. Check the "
+            f"'{path}' is neither a folder nor a model on the Hugging Face Hub. Check the "
             "spelling, or run `hf auth login` if the model is private."
         ) from error
     except (OSError, hub.errors.HTTPError) as error:
         raise OSError(
-            f"'{source}' is not a folder, and downloading it failed. Check the spelling and the "
+            f"'{path}' is not a folder, and downloading it failed. Check the spelling and the "
             f"connection, or give a folder. The cause: {error}"
         ) from error
     return Path(folder)

@@ -8,7 +8,7 @@ import numbers
 import re
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, Literal
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -19,6 +19,7 @@ from jaxquant import _names, _recipe, _rules, _trees
 from jaxquant._methods import allocation, running
 from jaxquant._methods.allocation import Sensitivity
 from jaxquant._recipe import Recipe
+from jaxquant._scheme import as_flag
 from jaxquant._tracing import observing, survey
 from jaxquant._tracing.calls import Forward
 from jaxquant._weights import Plan
@@ -40,7 +41,7 @@ def plan(
     forward: Forward | None = None,
     recipes: Sequence[Recipe | str] = _RECIPES,
     method: str | None = None,
-    loss: Literal["kl", "mse"] = "kl",
+    logits: bool = True,
 ) -> dict[str, Recipe | None]:
     """The rules for `quantize_model` that change the model's output least within a size.
 
@@ -55,7 +56,8 @@ def plan(
         recipes: what a weight may get, besides staying float. The default is "nf4" and integers of
             2 to 8 bits. Name only recipes of 4 and 8 bits to keep every weight on the GPU kernels.
         method: replaces the method of each of `recipes`.
-        loss: "kl" takes the output's last axis for logits. "mse" suits any other output.
+        logits: the output's last axis holds logits, so keep the KL divergence low. False keeps the
+            squared error low, which suits any other output.
 
     >>> rngs = nnx.Rngs(0)
     >>> model = nnx.Sequential(nnx.Linear(256, 256, rngs=rngs), nnx.Linear(256, 8, rngs=rngs))
@@ -65,8 +67,7 @@ def plan(
     """
     if not isinstance(bits, numbers.Real) or isinstance(bits, bool) or not float(bits) > 0:
         raise ValueError(f"bits must be a positive number, such as 4.5; got {bits!r}.")
-    if loss not in ("kl", "mse"):
-        raise ValueError(f'loss must be "kl" or "mse", got {loss!r}.')
+    as_flag("logits", logits)
     options = _options(recipes, method)
     _models.require_module(model, "plan")
     chosen, data = _models.select(model, options[0], data, forward)
@@ -81,7 +82,7 @@ def plan(
             f"bits={bits} is too few: the smallest recipes take {math.ceil(100 * least) / 100} "
             "bits for each weight of this model. Raise bits, or pass smaller recipes=."
         )
-    sensitivities = _measure(fn, arrays, plans, data, loss)
+    sensitivities = _measure(fn, arrays, plans, data, logits)
     costs = []
     for name, own in running.progress("planning", iterable=plans.items(), unit=" weights"):
         found = allocation.losses(arrays[name], sensitivities[name], _varied(own, options))
@@ -111,12 +112,12 @@ def _sizes(shape: Any, dtype: Any, plan: Plan, options: tuple[Recipe, ...]) -> n
 
 
 def _measure(
-    fn: survey.Function, arrays: survey.Arrays, plans: Mapping[str, Plan], data: Any, loss: str
+    fn: survey.Function, arrays: survey.Arrays, plans: Mapping[str, Plan], data: Any, logits: bool
 ) -> dict[str, Sensitivity]:
     def of_batch(unpack: observing.Unpack, leaves: list[Any], key: jax.Array) -> Any:
         arrays, batch = unpack(leaves)
         weights = {name: arrays[name] for name in plans}
-        gradients = jax.grad(lambda own: _probe(fn(arrays | own, batch), key, loss))(weights)
+        gradients = jax.grad(lambda own: _probe(fn(arrays | own, batch), key, logits))(weights)
         found = {name: Sensitivity.of(gradients[name], plan) for name, plan in plans.items()}
         return found, {name: jnp.isfinite(weight).all() for name, weight in weights.items()}
 
@@ -137,7 +138,7 @@ def _measure(
     return _filled(totals, arrays, plans)
 
 
-def _probe(output: Any, key: jax.Array, loss: str) -> jax.Array:
+def _probe(output: Any, key: jax.Array, logits: bool) -> jax.Array:
     """A random function of the output, whose squared gradient is on average the loss's Hessian."""
     leaves = [leaf for leaf in jax.tree.leaves(output) if _trees.is_array(leaf)]
     leaves = [leaf for leaf in leaves if jnp.issubdtype(leaf.dtype, jnp.floating)]
@@ -149,7 +150,7 @@ def _probe(output: Any, key: jax.Array, loss: str) -> jax.Array:
     total = jnp.zeros(())
     for own, leaf in zip(jax.random.split(key, len(leaves)), leaves, strict=True):
         y, direction = leaf.astype(jnp.float32), jax.random.rademacher(own, leaf.shape, jnp.float32)
-        if loss == "kl" and y.ndim and y.shape[-1] > 1:
+        if logits and y.ndim and y.shape[-1] > 1:
             p = jax.nn.softmax(jax.lax.stop_gradient(y))
             direction *= jnp.sqrt(p)
             direction -= p * direction.sum(-1, keepdims=True)

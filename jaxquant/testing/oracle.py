@@ -273,14 +273,14 @@ def matmul(a: Any, b: Any) -> np.ndarray:
     return np.asarray(values(a) @ values(b))
 
 
-def dot_general(a: Any, b: Any, dimension_numbers: tuple[_AxisPairs, _AxisPairs]) -> np.ndarray:
+def dot_general(lhs: Any, rhs: Any, dimension_numbers: tuple[_AxisPairs, _AxisPairs]) -> np.ndarray:
     """`jax.lax.dot_general` in float64, on the `values` of the operands.
 
     >>> q = jq.testing.oracle.quantize([0.4, 7.0], "int4")
     >>> jq.testing.oracle.dot_general(q, q, (((0,), (0,)), ((), ()))).item()
     49.0
     """
-    a, b = values(a), values(b)
+    a, b = values(lhs), values(rhs)
     (a_contracted, b_contracted), (a_batch, b_batch) = dimension_numbers
     a_labels, b_labels = list(range(a.ndim)), list(range(a.ndim, a.ndim + b.ndim))
     for i, j in zip((*a_contracted, *a_batch), (*b_contracted, *b_batch), strict=True):

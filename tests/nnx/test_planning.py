@@ -54,7 +54,7 @@ def test_a_plan_fits_its_size_and_beats_a_uniform_recipe(method):
     options = {} if method is None else {"recipes": [uniform, jq.Recipe("int2", group=32), LARGE]}
     plain = jq.nnx.quantize_model(model, uniform, data=DATA)
     rules = jq.nnx.plan(
-        model, DATA, bits=bits_of(plain) + 0.5, method=method, loss="mse", **options
+        model, DATA, bits=bits_of(plain) + 0.5, method=method, logits=False, **options
     )
     planned = jq.nnx.quantize_model(model, rules, data=DATA)
     assert bits_of(planned) <= bits_of(plain) + 0.5
@@ -97,7 +97,7 @@ def test_batches_with_nan_are_left_out():
         ({"data": []}, "no batches"),
         ({"data": None}, "iterable of batches"),
         ({"data": [DATA[0] * np.nan]}, "Check data for NaN"),
-        ({"loss": "l1"}, '"kl" or "mse"'),
+        ({"logits": "mse"}, "logits must be True or False"),
         ({"forward": lambda model, x: jnp.argmax(model(x))}, "no float array"),
     ],
 )
