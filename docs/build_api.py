@@ -56,12 +56,14 @@ def _markdown(docstring: str | None) -> str:
     return "\n\n".join(paragraphs)
 
 
-def _members(cls: type) -> Iterator[str]:
+def members(cls: type) -> Iterator[tuple[str, Any]]:
+    """Each public method or property that `cls` adds to its bases, after its heading."""
     for name, member in vars(cls).items():
         value = member.fget if isinstance(member, property) else getattr(cls, name)
-        if not name.startswith("_") and inspect.isroutine(value) and value.__doc__:
-            signature = "" if isinstance(member, property) else _signature(value)
-            yield f"**`.{name}{signature}`**\n\n{_markdown(value.__doc__)}"
+        if not inspect.isroutine(value) or any(hasattr(base, name) for base in cls.__bases__):
+            continue
+        if not name.startswith("_") and not value.__name__.startswith("_"):
+            yield name + ("" if isinstance(member, property) else _signature(value)), value
 
 
 def build() -> str:
@@ -70,8 +72,9 @@ def build() -> str:
         if f"## {module}" not in parts:
             parts.append(f"## {module}")
         parts += [f"### {module}.{name}", f"`{name}{_signature(value)}`", _markdown(value.__doc__)]
-        if inspect.isclass(value) and module != "jq.linen":
-            parts += _members(value)
+        if inspect.isclass(value):
+            for heading, member in members(value):
+                parts += [f"**`.{heading}`**", _markdown(member.__doc__)]
     return "\n\n".join(parts) + "\n"
 
 

@@ -105,7 +105,11 @@ class QTensor:
 
     @property
     def scheme(self) -> Scheme:
-        """The scheme, with its block in this tensor's own axis order."""
+        """The scheme, with its block in this tensor's own axis order.
+
+        >>> jq.quantize(jnp.ones((64, 8)), jq.Scheme("int4", (32, 1))).T.scheme.block
+        (1, 32)
+        """
         scheme = self._layout.scheme
         if hasattr(self.packed, "shape") and len(scheme.block or ()) > self.ndim:
             return dataclasses.replace(scheme, block=self._layout.block(len(self.shape)))
@@ -113,36 +117,72 @@ class QTensor:
 
     @property
     def shape(self) -> Shape:
+        """The logical shape, however the codes are stored.
+
+        >>> jq.quantize(jnp.ones((64, 8)), "int4").shape
+        (64, 8)
+        """
         return self._layout.shape(self.packed.shape)
 
     @property
     def ndim(self) -> int:
+        """The number of axes.
+
+        >>> jq.quantize(jnp.ones((64, 8)), "int4").ndim
+        2
+        """
         return len(self.packed.shape)
 
     @property
     def size(self) -> int:
+        """The number of elements.
+
+        >>> jq.quantize(jnp.ones((64, 8)), "int4").size
+        512
+        """
         return math.prod(self.shape)
 
     @property
     def nbytes(self) -> int:
-        """The true bytes of codes, scales, offsets and any input transform together."""
+        """The true bytes of codes, scales, offsets and any input transform together.
+
+        >>> jq.quantize(jnp.ones((64, 8)), "int4").nbytes
+        260
+        """
         return bytes_of(self)
 
     def unpack(self) -> jax.Array:
-        """One code per element, in the logical shape. Float formats give their float32 values."""
+        """One code per element, in the logical shape. Float formats give their float32 values.
+
+        >>> jq.quantize([-2.0, 0.8, 14.0], "int4").unpack().tolist()
+        [-1, 0, 7]
+        """
         _usage.record(self, "unpack", "its codes are read")
         return _unpack(parts_of(self))
 
     def astype(self, dtype: Any) -> "QTensor":
-        """The same codes and scales, dequantizing to `dtype`."""
+        """The same codes and scales, dequantizing to `dtype`.
+
+        >>> jq.dequantize(jq.quantize([0.4, 7.0], "int4").astype(jnp.bfloat16)).dtype
+        dtype(bfloat16)
+        """
         return dataclasses.replace(self, dtype=_inputs.as_float_dtype(dtype))
 
     @property
     def T(self) -> "QTensor":
+        """The tensor with its axes reversed.
+
+        >>> jq.quantize(jnp.ones((64, 8)), "int4").T.shape
+        (8, 64)
+        """
         return self.transpose()
 
     def transpose(self, *axes: Any) -> "QTensor":
-        """Permute the axes, or reverse them. A matrix's codes do not move."""
+        """Permute the axes, or reverse them. A matrix's codes do not move.
+
+        >>> jq.quantize(jnp.ones((2, 64, 8)), "int4").transpose(0, 2, 1).shape
+        (2, 8, 64)
+        """
         given = axes[0] if len(axes) == 1 and not hasattr(axes[0], "__index__") else axes
         if given is None or not axes:
             given = reversed(range(self.ndim))
@@ -154,7 +194,12 @@ class QTensor:
         )
 
     def reshape(self, *shape: Any) -> "QTensor":
-        """Reshape, or raise if elements that share a scale would no longer form a block."""
+        """Reshape, or raise if elements that share a scale would no longer form a block.
+
+        >>> q = jq.quantize(jnp.ones((64, 8)), jq.Scheme("int4", (32, 1)))
+        >>> q.reshape(2, 32, 8).scheme.block
+        (1, 32, 1)
+        """
         given = shape[0] if len(shape) == 1 and np.ndim(shape[0]) else shape
         sizes = [operator.index(size) for size in given]
         if sizes.count(-1) == 1 and (known := -math.prod(sizes)) > 0:

@@ -129,7 +129,11 @@ class Recipe:
 
     @classmethod
     def named(cls, name: str, **changes: Any) -> "Recipe":
-        """One of "w8a16", "w4a16", "w8a8", "fp8", "nf4", "mxfp4" or "nvfp4", with changes."""
+        """One of "w8a16", "w4a16", "w8a8", "fp8", "nf4", "mxfp4" or "nvfp4", with changes.
+
+        >>> jq.Recipe.named("w8a8", method="auto")
+        Recipe('int8', activations='int8', method='auto')
+        """
         if not isinstance(name, str) or name not in _NAMED:
             raise ValueError(
                 f"Unknown recipe {name!r}. Use one of {', '.join(_NAMED)}, or make one from a "

@@ -102,9 +102,16 @@ def test_the_api_reference_is_that_of_the_docstrings():
 
 
 def test_every_public_name_has_an_example():
-    public = list(build_api.public())
+    public = {f"{module}.{name}": value for module, name, value in build_api.public()}
+    members = {
+        f"{name}.{heading}": member
+        for name, value in public.items()
+        if isinstance(value, type)
+        for heading, member in build_api.members(value)
+    }
     assert len(public) > 40
-    assert not [name for _, name, value in public if ">>>" not in (value.__doc__ or "")]
+    assert {"jq.QTensor.T", "jq.QTensor.unpack()", "jq.Report.records()"} <= members.keys()
+    assert not [name for name, v in (public | members).items() if ">>>" not in (v.__doc__ or "")]
 
 
 def test_the_api_reference_shows_the_arguments_of_nnx_modules():

@@ -42,20 +42,40 @@ class Report:
         `weight_snr` and `output_snr` in dB; `clipped`, the share of the weight's values that lie
         over half a step outside its codes; and `inputs_clipped`, the share of inputs outside a
         static range. What does not apply, or what the data never reached, is None.
+
+        >>> model = nnx.Linear(256, 64, rngs=nnx.Rngs(0))
+        >>> report = jq.report(model, jq.nnx.quantize_model(model, "w4a16"), [jnp.ones((8, 256))])
+        >>> [(record["name"], record["bytes_after"]) for record in report.records()]
+        [('kernel', 8576)]
         """
         return [dataclasses.asdict(layer) for layer in self._layers]
 
     def plot_errors(self, ax: Any = None) -> Any:
-        """Plot each layer's error, on new matplotlib axes or on `ax`, and return those."""
+        """Plot each layer's error, on new matplotlib axes or on `ax`, and return those.
+
+        >>> model = nnx.Linear(256, 64, rngs=nnx.Rngs(0))
+        >>> report = jq.report(model, jq.nnx.quantize_model(model, "w4a16"), [jnp.ones((8, 256))])
+        >>> ax = report.plot_errors()
+        """
         return plots.errors(self._layers, ax)
 
     def plot_weight(self, name: str | None = None, ax: Any = None) -> Any:
-        """Plot a weight's histogram against its codes. The default is the worst layer's."""
+        """Plot a weight's histogram against its codes. The default is the worst layer's.
+
+        >>> model = nnx.Linear(256, 64, rngs=nnx.Rngs(0))
+        >>> report = jq.report(model, jq.nnx.quantize_model(model, "w4a16"), [jnp.ones((8, 256))])
+        >>> ax = report.plot_weight("kernel")
+        """
         layer = self._find(name, list(self._shapes), "quantized")
         return plots.weight(layer, self._shapes[layer.name], ax)
 
     def plot_activations(self, name: str | None = None, ax: Any = None) -> Any:
-        """Plot the largest magnitude of each channel of a layer's input, by default the worst's."""
+        """Plot the largest magnitude of each channel of a layer's input, by default the worst's.
+
+        >>> model = nnx.Linear(256, 64, rngs=nnx.Rngs(0))
+        >>> report = jq.report(model, jq.nnx.quantize_model(model, "w4a16"), [jnp.ones((8, 256))])
+        >>> ax = report.plot_activations("kernel")
+        """
         peaks = {name: own.peaks for name, own in self._shapes.items() if own.peaks is not None}
         layer = self._find(name, list(peaks), "quantized and multiplies an input")
         return plots.activations(layer, peaks[layer.name], ax)

@@ -95,10 +95,19 @@ class Quantized:
 
     @property
     def shape(self) -> tuple[int, ...]:
+        """The shape of the codes.
+
+        >>> jq.testing.oracle.quantize([0.4, 7.0], "int4").shape
+        (2,)
+        """
         return self.codes.shape
 
     def unpack(self) -> np.ndarray:
-        """One code per element, as `QTensor.unpack` gives them."""
+        """One code per element, as `QTensor.unpack` gives them.
+
+        >>> jq.testing.oracle.quantize([0.4, 7.0], "int4").unpack().tolist()
+        [0, 7]
+        """
         return self.codes
 
 
