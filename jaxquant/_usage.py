@@ -29,6 +29,7 @@ class Use:
         reason: the kernel that runs, or why none does.
         recipe: its recipe, or None for a bare QTensor, whose scheme says it all.
         is_weight: False for what a layer quantizes on its way to a product with a weight.
+        aliases: the other paths of a weight that the arguments hold more than once.
     """
 
     name: str
@@ -38,6 +39,7 @@ class Use:
     reason: str
     is_weight: bool = True
     recipe: Any = None
+    aliases: tuple[str, ...] = ()
 
 
 _uses: contextvars.ContextVar[list[Use] | None] = contextvars.ContextVar("uses", default=None)

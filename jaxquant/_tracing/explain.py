@@ -8,7 +8,7 @@ from typing import Any
 
 import jax
 
-from jaxquant import _columns, _placing, _trees, _usage
+from jaxquant import _columns, _names, _placing, _trees, _usage
 from jaxquant._tracing import calls, sources, survey
 from jaxquant._usage import Use
 
@@ -16,7 +16,8 @@ from jaxquant._usage import Use
 class Explanation(Sequence[Use]):
     """The uses of each quantized weight. It prints as a table, and `summary` folds that.
 
-    Each item has a `name`, `shape`, `scheme`, `recipe`, `path`, `reason` and `is_weight`.
+    Each item has a `name`, `shape`, `scheme`, `recipe`, `path`, `reason` and `is_weight`. A shared
+    weight goes by its first path, and has the others in `aliases`.
     """
 
     def __init__(self, uses: Sequence[Use]) -> None:
@@ -40,7 +41,9 @@ class Explanation(Sequence[Use]):
             for u in self._uses
         ]
         header = "weight", "shape", "recipe or scheme", "path", "why"
-        return _columns.aligned([header, *rows]) if rows else _NONE
+        shared = {u.name: _names.listed(u.aliases) for u in self._uses if u.aliases}
+        notes = [f"{name} is also {others}." for name, others in shared.items()]
+        return "\n".join([_columns.aligned([header, *rows]), *notes]) if rows else _NONE
 
     def summary(self) -> str:
         """One line for each path and reason, with the number of weights that share it."""
@@ -81,8 +84,11 @@ def explain(fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Explanation:
     skipped = _float_matrices(call, leaves)
     found = [(path, leaf) for path, leaf in leaves if _trees.is_weight(leaf) or path in skipped]
     weights: dict[int, tuple[str, Any]] = {}
+    aliases: dict[str, tuple[str, ...]] = {}
     for name, (_, leaf) in zip(calls.names([path for path, _ in found]), found, strict=True):
-        weights.setdefault(id(leaf), (name, leaf))
+        first, _ = weights.setdefault(id(leaf), (name, leaf))
+        if name != first:
+            aliases[first] = (*aliases.get(first, ()), name)
     inputs = [
         (weights[id(leaf)][0],) if i == 0 and id(leaf) in weights else ()  # The codes come first.
         for _, leaf in leaves
@@ -99,7 +105,8 @@ def explain(fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Explanation:
             uses.append(Use(name, leaf.shape, scheme, "unused", reason, recipe=recipe))
         elif name not in used:
             floats[name] = leaf.shape
-    return Explanation(list(dict.fromkeys(uses + _skipped(jaxpr, inputs, packed.arrays, floats))))
+    distinct = dict.fromkeys(uses + _skipped(jaxpr, inputs, packed.arrays, floats))
+    return Explanation([dataclasses.replace(u, aliases=aliases.get(u.name, ())) for u in distinct])
 
 
 def _float_matrices(call: calls.Call, leaves: Sequence[Any]) -> set[Any]:

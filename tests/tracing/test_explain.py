@@ -80,3 +80,15 @@ def test_a_method_may_update_state_and_inputs_are_not_counted_as_weights():
     uses = jq.explain(small.__call__, X)
     assert [use.name for use in uses[:2]] == ["input of layers/0/kernel", "layers/0/kernel"]
     assert ": 2 weights" in uses.summary()
+
+
+def test_a_shared_weight_shows_all_of_its_paths():
+    params = dict.fromkeys("abc", weight()) | {"d": weight()}
+    uses = jq.explain(lambda p: X @ p["b"] @ p["d"], params)
+    assert [(use.name, use.aliases) for use in uses] == [("a", ("b", "c")), ("d", ())]
+    assert str(uses).splitlines()[-1] == "a is also b, c."
+    assert ": 2 weights" in uses.summary()
+
+    layer = nnx.Linear(64, 64, rngs=nnx.Rngs(0))
+    [use] = jq.explain(jq.nnx.quantize_model(nnx.Sequential(layer, layer), "w8a16"), X)
+    assert (use.name, use.aliases) == ("layers/0/kernel", ("layers/1/kernel",))
