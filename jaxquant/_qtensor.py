@@ -197,8 +197,8 @@ class QTensor:
         """Reshape, or raise if elements that share a scale would no longer form a block.
 
         >>> q = jq.quantize(jnp.ones((64, 8)), jq.Scheme("int4", (32, 1)))
-        >>> q.reshape(2, 32, 8).scheme.block
-        (1, 32, 1)
+        >>> q.scale.shape, q.reshape(64, 2, 4).scale.shape
+        ((2, 8), (2, 2, 4))
         """
         given = shape[0] if len(shape) == 1 and np.ndim(shape[0]) else shape
         sizes = [operator.index(size) for size in given]
