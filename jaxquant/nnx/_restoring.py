@@ -32,7 +32,7 @@ def in_float[M: nnx.Module](model: M) -> M:
         parameters = {}
         for node in _copying.nodes(model).values():
             if isinstance(node, _variables.Quantized):
-                parameters[id(node)] = _variables.as_parameter(node)
+                parameters[id(node)] = _variables.as_float(node)
             elif isinstance(node, nnx.Module):
                 _fused_methods.unfuse_methods(node)
                 if _layers.is_hooked(node):

@@ -21,9 +21,15 @@ def direct_reads(as_floats: bool) -> contextlib.AbstractContextManager[Any]:
 
 
 @dataclasses.dataclass(frozen=True)
-class _Path:
+class _Origin:
+    """The path and the class of the float variable."""
+
     # Left out of comparisons, so that layers that are alike share one trace and can be stacked.
-    text: str = dataclasses.field(compare=False)
+    path: str = dataclasses.field(compare=False)
+    kind: type[nnx.Variable[Any]]
+
+    def __repr__(self) -> str:
+        return f"{self.kind.__name__} at {self.path}"
 
 
 class Quantized(nnx.Variable[QTensor]):
@@ -36,10 +42,10 @@ class Quantized(nnx.Variable[QTensor]):
     """
 
     def get_value(self, **options: Any) -> Any:
-        value, path = super().get_value(**options), self.get_metadata().get("quantized_from")
-        if path is None or not isinstance(value, QTensor):
+        value, origin = super().get_value(**options), self.get_metadata().get("quantized_from")
+        if origin is None or not isinstance(value, QTensor):
             return value
-        value = dataclasses.replace(value, _name=path.text)
+        value = dataclasses.replace(value, _name=origin.path)
         if _as_floats.value and self.has_metadata("direct"):
             return dequantize(value, implementation=choice.lenient())
         return value
@@ -94,14 +100,22 @@ def in_place_of(variable: nnx.Variable[Any], q: QTensor, name: str, **metadata: 
         for key, value in variable.get_metadata().items()
         if not key.startswith("on_") and key not in ("eager_sharding", "layout")
     }
-    kept.update(ref=False, hijax=False, quantized_from=_Path(name), **metadata)
+    kept.update(ref=False, hijax=False, quantized_from=_Origin(name, _kind(variable)), **metadata)
     if "out_sharding" in kept:
         kept["eager_sharding"] = False  # Flax would give every leaf the float weight's spec.
     return Quantized(q, **kept)
 
 
-def as_parameter(variable: Quantized) -> nnx.Param[Any]:
+def as_float(variable: Quantized) -> nnx.Variable[Any]:
     """The inverse of `in_place_of`, for a variable that holds a float array again."""
     metadata = variable.get_metadata().items()
     kept = {key: value for key, value in metadata if key not in ("quantized_from", "direct")}
-    return nnx.Param(variable.get_raw_value(), **kept)
+    # A subclass may have a constructor of its own.
+    return _kind(variable).from_metadata(variable.get_raw_value(), kept)
+
+
+def _kind(variable: nnx.Variable[Any]) -> type[nnx.Variable[Any]]:
+    if not isinstance(variable, Quantized):
+        return type(variable)
+    origin = variable.get_metadata("quantized_from", None)
+    return nnx.Param if origin is None else origin.kind

@@ -67,3 +67,16 @@ def test_the_other_way_in_is_named():
     with pytest.raises(ValueError, match="kernel: it is already quantized"):
         jq.nnx.quantize_model(small, "w8a16")
     np.testing.assert_allclose(jq.dequantize_params(small)(X), jq.fuse(small)(X), atol=1e-5)
+
+
+class Tagged(nnx.Param):
+    pass
+
+
+@pytest.mark.parametrize("kind", [nnx.Variable, Tagged])
+def test_a_weight_gets_its_own_kind_of_variable_back(kind):
+    layer = nnx.Linear(32, 32, rngs=nnx.Rngs(0))
+    layer.kernel = kind(layer.kernel[...])
+    restored = jq.dequantize_params(jq.nnx.quantize_model(layer, "w8a16"))
+    assert type(restored.kernel) is kind
+    assert nnx.graphdef(restored) == nnx.graphdef(layer)
