@@ -94,9 +94,14 @@ def dequantize_params(params: Any) -> Any:
     >>> jq.dequantize_params({"w": jq.quantize(jnp.array([[0.4, 7.0]]), "int4")})["w"].tolist()
     [[0.0, 7.0]]
     """
-    if _has_linen_recipes(params):
-        params = _params.convert_variables(params)
-    return _map_weights(values_of, params, MODELS)
+
+    def is_whole(node: Any) -> bool:
+        return _has_linen_recipes(node) or _trees.is_weight(node) or isinstance(node, tuple(MODELS))
+
+    def with_codes(node: Any) -> Any:
+        return _params.convert_variables(node) if _has_linen_recipes(node) else node
+
+    return _map_weights(values_of, jax.tree.map(with_codes, params, is_leaf=is_whole), MODELS)
 
 
 def _has_linen_recipes(params: Any) -> bool:

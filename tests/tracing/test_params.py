@@ -138,5 +138,6 @@ def test_the_variables_of_our_linen_layers_are_rounded_once():
     variables = layer.apply({"params": {"kernel": ONE["w"]}}, X, mutable=True)[1]
     small = jq.convert_params(variables)
     chex.assert_trees_all_equal(jq.dequantize_params(variables), jq.dequantize_params(small))
+    chex.assert_trees_all_equal(*(jq.dequantize_params({"model": [v]}) for v in (variables, small)))
     with pytest.raises(ValueError, match=r"params/kernel: its jq\.linen layer.*without fuse"):
         jq.fuse(layer.apply)(small, X)
