@@ -1,6 +1,7 @@
 """The comparison of a model with its quantized copy."""
 
 import dataclasses
+import functools
 import math
 import re
 import warnings
@@ -19,7 +20,7 @@ from jaxquant._report.outputs import Sums
 from jaxquant._report.result import Report
 from jaxquant._report.versions import Coded, Version
 from jaxquant._scheme import format_of
-from jaxquant._tracing import calls, observing, survey
+from jaxquant._tracing import observing, survey
 from jaxquant._tracing.calls import Forward
 from jaxquant._tracing.explain import explain
 from jaxquant._tracing.survey import Role
@@ -146,18 +147,20 @@ def _run(
     data: Iterable[Any],
     logits: bool,
 ) -> tuple[dict[str, Sums], np.ndarray]:
-    @calls.jit
-    def of_batch(before: Any, after: Any, arrays: Any, batch: Any) -> Any:
-        own = {name: Coded(q, coded[name].recipe, inputs) for name, (q, inputs) in arrays.items()}
+    def of_batch(unpack: observing.Unpack, leaves: list[Any]) -> Any:
+        arrays, batch = unpack(leaves)
+        before, after, codes = arrays["before"], arrays["after"], arrays["codes"]
+        own = {name: Coded(q, coded[name].recipe, inputs) for name, (q, inputs) in codes.items()}
         y, sums = outputs.measure(dataclasses.replace(floats, arrays=before), own, sizes, batch)
         return sums, _end_to_end(y, small.fn(after, batch), logits)
 
-    arrays = {name: (own.codes, own.inputs) for name, own in coded.items()}
+    codes = {name: (own.codes, own.inputs) for name, own in coded.items()}
+    arrays = {"before": dict(floats.arrays), "after": dict(small.arrays), "codes": codes}
     sums: dict[str, Sums] = {}
     totals, skipped = np.zeros(4), 0
-    for batch in observing.with_progress(data):
-        found = of_batch(dict(floats.arrays), dict(small.arrays), arrays, batch)
-        layers, ends = jax.tree.map(lambda array: np.asarray(array, np.float64), found)
+    steps = observing.with_programs(arrays, data, lambda u: jax.jit(functools.partial(of_batch, u)))
+    for step, leaves in steps:
+        layers, ends = jax.tree.map(lambda array: np.asarray(array, np.float64), step(leaves))
         if np.isfinite(ends[0]):
             sums = {n: sums[n].joined(new) if n in sums else new for n, new in layers.items()}
             totals += ends

@@ -51,8 +51,8 @@ def test_batches_are_not_kept():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("planning", [False, True])
-def test_batches_that_are_no_pytrees_are_not_kept_either(planning):
+@pytest.mark.parametrize("reader", ["quantize_model", "plan", "report"])
+def test_batches_that_are_no_pytrees_are_not_kept_either(reader):
     alive = []
 
     def stream():
@@ -65,8 +65,10 @@ def test_batches_that_are_no_pytrees_are_not_kept_either(planning):
 
     options = {"data": stream(), "forward": lambda model, batch: model(batch["x"])}
     with pytest.warns(UserWarning, match="compiled again for each batch.*plain dict"):
-        if planning:
+        if reader == "plan":
             jq.nnx.plan(layer(), bits=9, recipes=["w8a16"], **options)
+        elif reader == "report":
+            jq.report(layer(), jq.nnx.quantize_model(layer(), "w8a16"), **options)
         else:
             jq.nnx.quantize_model(layer(), GPTQ, **options)
     assert len(alive) == 9
