@@ -106,7 +106,7 @@ def dequantize_params(params: Any) -> Any:
 
 def _has_linen_recipes(params: Any) -> bool:
     quant = params.get(_params.COLLECTION) if isinstance(params, Mapping) else None
-    paths = (path for path, _ in jax.tree.leaves_with_path(quant))
+    paths = (path for path, leaf in jax.tree.leaves_with_path(quant) if _trees.is_array(leaf))
     return any(path[-1:] == (jax.tree_util.DictKey("recipe"),) for path in paths)
 
 
