@@ -93,9 +93,9 @@ def plan(
 
 
 def _options(recipes: Any, method: str | None) -> tuple[Recipe, ...]:
-    if isinstance(recipes, str | Mapping) or not isinstance(recipes, Iterable) or not recipes:
+    is_list = isinstance(recipes, Iterable) and not isinstance(recipes, str | Mapping)
+    if not is_list or not (options := list(map(_recipe.as_recipe, recipes))):
         raise TypeError(f'recipes must be a list such as ["w4a16", "w8a16"], got {recipes!r}.')
-    options = map(_recipe.as_recipe, recipes)
     return tuple(r if method is None else dataclasses.replace(r, method=method) for r in options)
 
 

@@ -104,3 +104,8 @@ def test_batches_with_nan_are_left_out():
 def test_bad_arguments_are_named(options, message):
     with pytest.raises((ValueError, TypeError), match=message):
         plan(Branches(), **options)
+
+
+def test_no_recipes_are_refused_also_from_an_iterator():
+    with pytest.raises(TypeError, match="recipes must be a list"):
+        jq.nnx.plan(Branches(), DATA, bits=5, recipes=iter([]))
