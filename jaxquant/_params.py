@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxquant import _inputs, _ranges, _usage, _weights
+from jaxquant import _inputs, _ranges, _trees, _usage, _weights
 from jaxquant._ranges import Range
 from jaxquant._recipe import Recipe
 from jaxquant._weights import Learned, Plan
@@ -25,13 +25,27 @@ def encode(plan: Plan) -> jax.Array:
     return jnp.asarray(np.frombuffer(text.encode(), np.uint8))
 
 
+def _is_readable(array: Any) -> bool:
+    return not isinstance(array, jax.ShapeDtypeStruct) and _inputs.is_concrete(array)
+
+
 def _decode(array: Any, kernel: Any) -> Plan:
-    if isinstance(array, jax.ShapeDtypeStruct) or not _inputs.is_concrete(array):
+    if not _is_readable(array):
         raise ValueError("its recipe cannot be read. Call convert_params on arrays, outside jit.")
     first = np.asarray(array).reshape(-1, array.shape[-1])[0]  # nn.scan stacks copies of it.
     fields = json.loads(first.astype(np.uint8).tobytes())
     rank = fields.pop("rank")
     return Plan(Recipe(**fields), tuple(kernel.shape[-rank:]), _weights.outputs_last(rank))
+
+
+def has_recipes(tree: Any) -> bool:
+    """Whether these are variables with a prepared layer, and no lookalike such as Adam's zeros."""
+    quant = tree.get(COLLECTION) if isinstance(tree, Mapping) else None
+    return any(
+        not _is_readable(leaf) or np.asarray(leaf).any()
+        for path, leaf in jax.tree.leaves_with_path(quant)
+        if path[-1:] == (jax.tree_util.DictKey("recipe"),) and _trees.is_array(leaf)
+    )
 
 
 def convert_variables(variables: Any) -> dict[str, Any]:

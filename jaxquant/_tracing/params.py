@@ -96,18 +96,14 @@ def dequantize_params(params: Any) -> Any:
     """
 
     def is_whole(node: Any) -> bool:
-        return _has_linen_recipes(node) or _trees.is_weight(node) or isinstance(node, tuple(MODELS))
+        return (
+            _params.has_recipes(node) or _trees.is_weight(node) or isinstance(node, tuple(MODELS))
+        )
 
     def with_codes(node: Any) -> Any:
-        return _params.convert_variables(node) if _has_linen_recipes(node) else node
+        return _params.convert_variables(node) if _params.has_recipes(node) else node
 
     return _map_weights(values_of, jax.tree.map(with_codes, params, is_leaf=is_whole), MODELS)
-
-
-def _has_linen_recipes(params: Any) -> bool:
-    quant = params.get(_params.COLLECTION) if isinstance(params, Mapping) else None
-    paths = (path for path, leaf in jax.tree.leaves_with_path(quant) if _trees.is_array(leaf))
-    return any(path[-1:] == (jax.tree_util.DictKey("recipe"),) for path in paths)
 
 
 def values_of(weight: Weight) -> jax.Array:

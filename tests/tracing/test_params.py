@@ -141,5 +141,7 @@ def test_the_variables_of_our_linen_layers_are_rounded_once():
     chex.assert_trees_all_equal(*(jq.dequantize_params({"model": [v]}) for v in (variables, small)))
     settings = {"settings": {"quant": {"recipe": "w8a16"}}}
     assert jq.dequantize_params(settings) == settings
+    moments = jax.tree.map(jnp.zeros_like, variables)
+    chex.assert_trees_all_equal(jq.dequantize_params([moments]), [moments])
     with pytest.raises(ValueError, match=r"params/kernel: its jq\.linen layer.*without fuse"):
         jq.fuse(layer.apply)(small, X)
