@@ -76,7 +76,7 @@ def report(
         array, role = floats.arrays[name], roles[name]
         size = versions.array_bytes(array)
         if name not in coded:
-            reason = role if isinstance(role, str) else "no rule chose it"
+            reason = str(role) if isinstance(role, str) else "no rule chose it"
             after = versions.array_bytes(small.arrays.get(name))
             layers.append(
                 Layer(name, len(layers), array.shape, "float", size, after, "float", reason)

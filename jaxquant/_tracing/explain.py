@@ -147,7 +147,7 @@ def _skipped(
         jax.eval_shape(replay, arrays)
     verdicts = {name: surveyor.verdict(name) for name in shapes}
     return [
-        Use(name, shapes[name], None, "float", why if isinstance(why, str) else _UNCHOSEN)
+        Use(name, shapes[name], None, "float", str(why) if isinstance(why, str) else _UNCHOSEN)
         for name, why in verdicts.items()
     ]
 

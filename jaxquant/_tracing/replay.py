@@ -13,6 +13,7 @@ from jaxquant._tracing.gathers import Gather
 from jaxquant._tracing.sites import Site
 from jaxquant._tracing.views import View
 
+OPERAND = "it is an operand of "
 _CUSTOM = ("custom_vjp_call", "custom_jvp_call")
 
 
@@ -105,7 +106,7 @@ class Replay:
             return flow.RULES[name](self, equation, operands)
         if name in sites.KINDS:
             return self._multiply(equation, operands)
-        reason = f"it is an operand of {name}"
+        reason = OPERAND + name
         if name in _CUSTOM:
             reason = f"it enters a {name.removesuffix('_call')} function, which is left whole"
         view, *rest = operands

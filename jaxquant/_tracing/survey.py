@@ -39,15 +39,21 @@ _VECTORS = re.compile(
 class Role:
     """What the axes of a weight do in one layer. Those before them hold a stack of layers.
 
-    `is_direct` says that a product or a lookup uses it outside the named scope `LAYER`.
+    `is_direct` says that a product or a lookup uses it outside the named scope `LAYER`, and
+    `is_computed_on` that other arithmetic there takes a whole layer of it.
     """
 
     axes: Side
     is_table: bool = False
     is_direct: bool = True
+    is_computed_on: bool = False
 
     def plan(self, recipe: Recipe, shape: Shape) -> Plan:
         return Plan(recipe, tuple(shape[-len(self.axes.order) :]), self.axes)
+
+
+class ComputedOn(str):
+    """Why an array is no weight, for one of which `Role.is_computed_on` would hold."""
 
 
 def is_matrix(leaf: Any) -> bool:
@@ -135,13 +141,16 @@ class Surveyor(replay.Replay):
         self.tables: dict[str, Role] = {}
         self.reasons: dict[str, str] = {}
         self.direct: set[str] = set()
+        self.computed_on: set[str] = set()
         self.shapes = shapes
         self.parameter: Any = None  # The last one that was a product's other operand.
 
     def verdict(self, name: str) -> Role | str:
+        is_direct, is_computed_on = name in self.direct, name in self.computed_on
         if role := self.products.get(name) or self.tables.get(name):
-            return dataclasses.replace(role, is_direct=name in self.direct)
-        return self.reasons.get(name, UNREACHED)
+            return dataclasses.replace(role, is_direct=is_direct, is_computed_on=is_computed_on)
+        reason = self.reasons.get(name, UNREACHED)
+        return ComputedOn(reason) if is_computed_on else reason
 
     def product(self, site: Site) -> jax.Array:
         if site.x is self.parameter:
@@ -166,10 +175,13 @@ class Surveyor(replay.Replay):
 
     def as_array(self, view: View, reason: str | None) -> jax.Array:
         self.reasons.setdefault(view.name, reason or "only single rows of it are read")
+        is_whole = all(pick == "scan" for pick in view.picks)
+        if is_whole and str(reason).startswith(replay.OPERAND) and not _is_in_layer():
+            self.computed_on.add(view.name)
         return super().as_array(view, reason)
 
     def _note(self, roles: dict[str, Role], view: View, axes: Side) -> None:
-        if LAYER not in str(source_info_util.current_name_stack()):
+        if not _is_in_layer():
             self.direct.add(view.name)
         if view.name not in roles:
             role = _role(view, axes, self.shapes[view.name])
@@ -177,6 +189,10 @@ class Surveyor(replay.Replay):
                 self.reasons.setdefault(view.name, role)
             else:
                 roles[view.name] = Role(role, roles is self.tables)
+
+
+def _is_in_layer() -> bool:
+    return LAYER in str(source_info_util.current_name_stack())
 
 
 def _role(view: View, use: Side, shape: Shape) -> Side | str:

@@ -103,10 +103,12 @@ def _find_direct(model: nnx.Module, weights: list[Weight], find: Finder | None) 
     roles = find(unowned + owned) if unowned or owned else {}
     for weight in unowned + owned:
         if not isinstance(role := roles[weight.name], survey.Role):
-            if role != survey.UNREACHED and any(_computes_on(*use) for use in weight.layers):
+            by_layer = role != survey.UNREACHED and any(_computes_on(*use) for use in weight.layers)
+            if by_layer or (isinstance(role, survey.ComputedOn) and _is_named(model, weight)):
                 weight.layers, weight.obstacle = [], None
             continue
-        traced = role.is_direct and not any(has_own_hook(layer) for layer, _ in weight.layers)
+        traced = role.is_direct or (role.is_computed_on and _is_named(model, weight))
+        traced = traced and not any(has_own_hook(layer) for layer, _ in weight.layers)
         if traced or weight.obstacle or weight.name in read or not weight.layers:
             weight.direct, weight.layers, weight.obstacle = role, [], None
     return {w.name: str(roles[w.name]) for w in unowned + owned if not (w.direct or w.layers)}
@@ -115,6 +117,17 @@ def _find_direct(model: nnx.Module, weights: list[Weight], find: Finder | None) 
 def _computes_on(layer: Any, role: Role) -> bool:
     """As a subclass does that masks or standardizes its kernel. A table may just be sliced."""
     return not isinstance(layer, nnx.Embed) and _reading.call_reads(type(layer), role.attribute)
+
+
+def _is_named(model: nnx.Module, weight: Weight) -> bool:
+    """Whether the model's own code may be what reads it, and not a penalty in `forward`."""
+    if any(has_own_hook(layer) for layer, _ in weight.layers):
+        return False
+    words = frozenset(role.attribute for _, role in weight.layers)
+    above = {type(node) for keys in weight.keys for node in _direct_weights.along(model, keys)[:-2]}
+    modules = (kind for kind in above if issubclass(kind, nnx.Module))
+    by_parent = any(_reading.methods_naming(kind, words, False) for kind in modules)
+    return by_parent or any(_computes_on(*use) for use in weight.layers)
 
 
 def fusable(weights: list[Weight]) -> list[Weight]:

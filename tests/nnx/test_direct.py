@@ -277,3 +277,35 @@ def test_a_layer_that_computes_on_its_kernel_stays_float():
     with pytest.warns(UserWarning, match=r"stay in float: layers/0/kernel \(it is an operand"):
         small = jq.nnx.quantize_model(nnx.eval_shape(make), "w8a16", data=[X])
     assert quantized_weights(small).keys() == {"layers/1/kernel"}
+
+
+class Arithmetic(nnx.Module):
+    """It computes on its layers' weights, and spells none as `self.layer.kernel`."""
+
+    def __init__(self):
+        rngs = nnx.Rngs(0)
+        self.called = nnx.List([nnx.Linear(32, 32, rngs=rngs)])
+        self.joined = nnx.List([nnx.Linear(32, 16, rngs=rngs) for _ in range(2)])
+        self.sliced = nnx.Embed(64, 32, rngs=rngs)
+
+    def __call__(self, x):
+        for layer in self.called:
+            x = layer(x) / jnp.linalg.norm(layer.kernel[...], axis=0)
+        x = x @ jnp.concatenate([layer.kernel[...] for layer in self.joined], 1)
+        return x + self.sliced.embedding[: x.shape[-2]]
+
+
+def test_a_trace_finds_arithmetic_on_the_weights_of_layers():
+    model = Arithmetic()
+    small = jq.nnx.quantize_model(model, "w8a16", data=[X])
+    assert quantized_weights(small).keys() == {"called/0/kernel", "sliced/embedding"}
+    run = nnx.jit(lambda m: m(X))
+    np.testing.assert_allclose(run(small), run(dequantized_twin(model, small)), atol=1e-5)
+
+
+def test_a_penalty_in_forward_leaves_a_weight_to_its_layer():
+    def loss(model, x):
+        return model(x).sum() + sum((w**2).sum() for w in jax.tree.leaves(nnx.state(model)))
+
+    model = nnx.Sequential(nnx.Linear(32, 32, rngs=nnx.Rngs(0)))
+    assert not _direct.leaves(jq.nnx.prepare(model, "w8a16", data=[X], forward=loss))
