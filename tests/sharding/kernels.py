@@ -153,7 +153,7 @@ class TestAutomaticAxes:
     def calls():
         calls = []
 
-        def product(x, weight, axes, dtype, interpret):
+        def product(x, weight, axes, dtype, fast_accumulation, interpret):
             calls.append((x.shape, weight.shape))
             return xla_products.product(x, weight, axes, None, dtype)
 
