@@ -19,10 +19,11 @@ ROOT = Path(__file__).parents[1]
 SOURCES = sorted((ROOT / "jaxquant").rglob("*.py"))
 # Each may import only from itself and from those before it.
 LAYERS = """
-    _names _formats _blocks _exact _packing _codec _inputs _scheme _layout _parts _calibration
-    _rounding _contraction _rows _adopting _indexing _rearranging _transform _usage _qtensor _xla
-    _kernels _ops _recipe _weights _ranges _training _layer_products _methods _trees _freezing
-    _params _slots _placing _tracing nnx linen _files checkpoint _report interop testing __init__
+    _names _columns _formats _blocks _exact _packing _codec _inputs _scheme _layout _parts
+    _calibration _rounding _contraction _rows _adopting _indexing _rearranging _transform _usage
+    _qtensor _xla _kernels _ops _recipe _rules _weights _ranges _training _layer_products _methods
+    _trees _freezing _params _slots _placing _tracing nnx linen _files checkpoint _report interop
+    testing __init__
 """.split()  # noqa: SIM905
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*runs on XLA")
@@ -101,6 +102,18 @@ def test_the_api_reference_is_that_of_the_docstrings():
 
 
 def test_every_public_name_has_an_example():
-    public = list(build_api.public())
+    public = {f"{module}.{name}": value for module, name, value in build_api.public()}
+    members = {
+        f"{name}.{heading}": member
+        for name, value in public.items()
+        if isinstance(value, type)
+        for heading, member in build_api.members(value)
+    }
     assert len(public) > 40
-    assert not [name for _, name, value in public if ">>>" not in (value.__doc__ or "")]
+    assert {"jq.QTensor.T", "jq.QTensor.unpack()", "jq.Report.records()"} <= members.keys()
+    assert not [name for name, v in (public | members).items() if ">>>" not in (v.__doc__ or "")]
+
+
+def test_the_api_reference_shows_the_arguments_of_nnx_modules():
+    assert "`Linear(*args, recipe=None, **kwargs)`" in (page := build_api.build())
+    assert "`FakeQuantize(scheme, *, momentum=0.99, " in page

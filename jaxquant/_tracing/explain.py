@@ -8,7 +8,7 @@ from typing import Any
 
 import jax
 
-from jaxquant import _trees, _usage
+from jaxquant import _columns, _names, _placing, _trees, _usage
 from jaxquant._tracing import calls, sources, survey
 from jaxquant._usage import Use
 
@@ -16,7 +16,8 @@ from jaxquant._usage import Use
 class Explanation(Sequence[Use]):
     """The uses of each quantized weight. It prints as a table, and `summary` folds that.
 
-    Each item has a `name`, `shape`, `scheme`, `recipe`, `path`, `reason` and `is_weight`.
+    Each item has a `name`, `shape`, `scheme`, `recipe`, `path`, `reason` and `is_weight`. A shared
+    weight goes by its first path, and has the others in `aliases`.
     """
 
     def __init__(self, uses: Sequence[Use]) -> None:
@@ -40,7 +41,9 @@ class Explanation(Sequence[Use]):
             for u in self._uses
         ]
         header = "weight", "shape", "recipe or scheme", "path", "why"
-        return _table([header, *rows]) if rows else _NONE
+        shared = {u.name: _names.listed(u.aliases) for u in self._uses if u.aliases}
+        notes = [f"{name} is also {others}." for name, others in shared.items()]
+        return "\n".join([_columns.aligned([header, *rows]), *notes]) if rows else _NONE
 
     def summary(self) -> str:
         """One line for each path and reason, with the number of weights that share it."""
@@ -57,11 +60,6 @@ class Explanation(Sequence[Use]):
 
 _NONE = "No quantized weight is passed or used."
 _UNCHOSEN = "it could be quantized, and no rule chose it, or no data showed its use"
-
-
-def _table(rows: Sequence[Sequence[str]]) -> str:
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
 
 
 def explain(fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Explanation:
@@ -86,8 +84,11 @@ def explain(fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Explanation:
     skipped = _float_matrices(call, leaves)
     found = [(path, leaf) for path, leaf in leaves if _trees.is_weight(leaf) or path in skipped]
     weights: dict[int, tuple[str, Any]] = {}
+    aliases: dict[str, tuple[str, ...]] = {}
     for name, (_, leaf) in zip(calls.names([path for path, _ in found]), found, strict=True):
-        weights.setdefault(id(leaf), (name, leaf))
+        first, _ = weights.setdefault(id(leaf), (name, leaf))
+        if name != first:
+            aliases[first] = (*aliases.get(first, ()), name)
     inputs = [
         (weights[id(leaf)][0],) if i == 0 and id(leaf) in weights else ()  # The codes come first.
         for _, leaf in leaves
@@ -99,12 +100,13 @@ def explain(fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Explanation:
     floats = {}
     for name, leaf in weights.values():
         if name not in used and _trees.is_weight(leaf):
-            scheme = getattr(getattr(leaf, "codes", leaf), "scheme", None)
+            scheme = getattr(_placing.main_part(leaf), "scheme", None)
             reason, recipe = "no operation reads it", getattr(leaf, "recipe", None)
             uses.append(Use(name, leaf.shape, scheme, "unused", reason, recipe=recipe))
         elif name not in used:
             floats[name] = leaf.shape
-    return Explanation(list(dict.fromkeys(uses + _skipped(jaxpr, inputs, packed.arrays, floats))))
+    distinct = dict.fromkeys(uses + _skipped(jaxpr, inputs, packed.arrays, floats))
+    return Explanation([dataclasses.replace(u, aliases=aliases.get(u.name, ())) for u in distinct])
 
 
 def _float_matrices(call: calls.Call, leaves: Sequence[Any]) -> set[Any]:
@@ -145,7 +147,7 @@ def _skipped(
         jax.eval_shape(replay, arrays)
     verdicts = {name: surveyor.verdict(name) for name in shapes}
     return [
-        Use(name, shapes[name], None, "float", why if isinstance(why, str) else _UNCHOSEN)
+        Use(name, shapes[name], None, "float", str(why) if isinstance(why, str) else _UNCHOSEN)
         for name, why in verdicts.items()
     ]
 

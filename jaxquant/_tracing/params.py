@@ -7,12 +7,14 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxquant import _params, _recipe, _trees, _usage, _weights
+from jaxquant import _params, _placing, _rules, _trees, _usage, _weights
 from jaxquant._ops.dequantization import dequantize
 from jaxquant._qtensor import QTensor
 from jaxquant._ranges import Range
-from jaxquant._recipe import Recipe, Rules, for_serving
+from jaxquant._recipe import Recipe, for_serving
+from jaxquant._rules import Rules
 from jaxquant._tracing import choosing, fusing, observing, survey
+from jaxquant._tracing.calls import Forward
 from jaxquant._tracing.survey import Role
 from jaxquant._trees import PreparedWeight, ServedWeight, Weight
 from jaxquant._weights import Plan
@@ -21,9 +23,7 @@ from jaxquant._weights import Plan
 MODELS: dict[type, Callable[[Any], Any]] = {}
 
 
-def quantize_params(
-    fn: Callable[[Any, Any], Any], params: Any, recipe: Rules, *, data: Iterable[Any]
-) -> Any:
+def quantize_params(fn: Forward, params: Any, recipe: Rules, *, data: Iterable[Any]) -> Any:
     """`params` with quantized weights, for `jq.fuse(fn)` or any other fused function of them.
 
     A weight is a float array that `fn` multiplies by, convolves with or looks rows up in. A trace
@@ -47,9 +47,7 @@ def quantize_params(
     return _changed(fn, params, recipe, data, frozen=True)
 
 
-def prepare_params(
-    fn: Callable[[Any, Any], Any], params: Any, recipe: Rules, *, data: Iterable[Any]
-) -> Any:
+def prepare_params(fn: Forward, params: Any, recipe: Rules, *, data: Iterable[Any]) -> Any:
     """`params` to train under `jq.fuse`, whose float weights are quantized on each use.
 
     The arguments are `quantize_params`'s. `jax.grad` and Optax take the result as it is, and then
@@ -96,21 +94,22 @@ def dequantize_params(params: Any) -> Any:
     >>> jq.dequantize_params({"w": jq.quantize(jnp.array([[0.4, 7.0]]), "int4")})["w"].tolist()
     [[0.0, 7.0]]
     """
-    if _has_linen_recipes(params):
-        params = _params.convert_variables(params)
-    return _map_weights(values_of, params, MODELS)
 
+    def is_whole(node: Any) -> bool:
+        return (
+            _params.has_recipes(node) or _trees.is_weight(node) or isinstance(node, tuple(MODELS))
+        )
 
-def _has_linen_recipes(params: Any) -> bool:
-    quant = params.get(_params.COLLECTION) if isinstance(params, Mapping) else None
-    paths = (path for path, _ in jax.tree.leaves_with_path(quant))
-    return any(path[-1:] == (jax.tree_util.DictKey("recipe"),) for path in paths)
+    def with_codes(node: Any) -> Any:
+        return _params.convert_variables(node) if _params.has_recipes(node) else node
+
+    return _map_weights(values_of, jax.tree.map(with_codes, params, is_leaf=is_whole), MODELS)
 
 
 def values_of(weight: Weight) -> jax.Array:
     if isinstance(weight, PreparedWeight):
         return fusing.rounded(weight, weight.dtype)
-    return dequantize(weight.codes if isinstance(weight, ServedWeight) else weight)
+    return dequantize(_placing.main_part(weight))
 
 
 def _map_weights(
@@ -172,7 +171,7 @@ def _changed(fn: Any, params: Any, rules: Rules, data: Iterable[Any], frozen: bo
     leaves, tree = _trees.by_name(params)
     if not leaves:
         raise ValueError(f"This {type(params).__name__} has no parameters to quantize.")
-    matches = _recipe.match(rules, list(leaves))
+    matches = _rules.match(rules, list(leaves))
     recipes = {name: rule.recipe for name, rule in matches.items() if rule.recipe is not None}
     for name, leaf in leaves.items():
         if _trees.is_weight(leaf):
@@ -190,7 +189,7 @@ def _changed(fn: Any, params: Any, rules: Rules, data: Iterable[Any], frozen: bo
     roles = survey.survey(function, leaves, candidates, first)
     found = {name: role for name, role in roles.items() if isinstance(role, Role)}
     for glob in sorted({matches[name].glob for name in recipes}):
-        if not any(_recipe.matches(glob, name) for name in found):
+        if not any(_rules.matches(glob, name) for name in found):
             raise ValueError(
                 f"{glob!r} matches no weight that the function multiplies by or looks up, so it "
                 "would quantize nothing. Biases and norms stay float." + survey.quoted(roles, glob)

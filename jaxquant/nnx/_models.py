@@ -10,8 +10,10 @@ from flax import nnx
 from jaxquant import _names, _ranges, _usage, _weights
 from jaxquant._qtensor import QTensor
 from jaxquant._ranges import Range
-from jaxquant._recipe import Recipe, Rules, for_serving
+from jaxquant._recipe import Recipe, for_serving
+from jaxquant._rules import Rules
 from jaxquant._tracing import choosing, observing, params, survey
+from jaxquant._tracing.calls import Forward
 from jaxquant._trees import PreparedWeight
 from jaxquant._weights import Plan
 from jaxquant.nnx import (
@@ -24,7 +26,6 @@ from jaxquant.nnx import (
     _reading,
     _selection,
 )
-from jaxquant.nnx._observing import Forward
 from jaxquant.nnx._running import FakeQuantize, RunningRange
 from jaxquant.nnx._selection import Weight
 

@@ -8,7 +8,7 @@ import jax
 import numpy as np
 from flax import nnx
 
-from jaxquant import _names, _recipe, _trees
+from jaxquant import _names, _rules, _trees
 from jaxquant._recipe import Recipe
 from jaxquant._tracing import survey
 from jaxquant.nnx import _direct_weights, _reading
@@ -55,7 +55,7 @@ type Finder = Callable[[list[Weight]], Mapping[str, survey.Role | str]]
 
 
 def select(
-    model: nnx.Module, rules: _recipe.Rules, find: Finder | None = None, stacklevel: int = 3
+    model: nnx.Module, rules: _rules.Rules, find: Finder | None = None, stacklevel: int = 3
 ) -> list[tuple[Weight, Recipe]]:
     """The weights to quantize. A shared one follows the first rule that matches any path to it.
 
@@ -64,7 +64,7 @@ def select(
     weights = weights_of(model)
     if not weights:
         raise ValueError(f"This {type(model).__name__} has no parameters to quantize.")
-    matches = _recipe.match(rules, [path for weight in weights for path in weight.paths])
+    matches = _rules.match(rules, [path for weight in weights for path in weight.paths])
     ruled = []
     for weight in weights:
         found = [matches[path] for path in weight.paths if path in matches]
@@ -83,7 +83,7 @@ def select(
 
     paths = [path for weight in weights if weight.layers or weight.direct for path in weight.paths]
     for glob in sorted({glob for *_, glob in ruled}):
-        if not any(_recipe.matches(glob, path) for path in paths):
+        if not any(_rules.matches(glob, path) for path in paths):
             raise ValueError(
                 f"{glob!r} matches no weight of a {_KINDS} layer, so it would quantize nothing. "
                 "Biases and norms stay float, and other parameters unless data= shows a product."
@@ -103,10 +103,12 @@ def _find_direct(model: nnx.Module, weights: list[Weight], find: Finder | None) 
     roles = find(unowned + owned) if unowned or owned else {}
     for weight in unowned + owned:
         if not isinstance(role := roles[weight.name], survey.Role):
-            if role != survey.UNREACHED and any(_computes_on(*use) for use in weight.layers):
+            by_layer = role != survey.UNREACHED and any(_computes_on(*use) for use in weight.layers)
+            if by_layer or (isinstance(role, survey.ComputedOn) and _is_named(model, weight)):
                 weight.layers, weight.obstacle = [], None
             continue
-        traced = role.is_direct and not any(has_own_hook(layer) for layer, _ in weight.layers)
+        traced = role.is_direct or (role.is_computed_on and _is_named(model, weight))
+        traced = traced and not any(has_own_hook(layer) for layer, _ in weight.layers)
         if traced or weight.obstacle or weight.name in read or not weight.layers:
             weight.direct, weight.layers, weight.obstacle = role, [], None
     return {w.name: str(roles[w.name]) for w in unowned + owned if not (w.direct or w.layers)}
@@ -115,6 +117,17 @@ def _find_direct(model: nnx.Module, weights: list[Weight], find: Finder | None) 
 def _computes_on(layer: Any, role: Role) -> bool:
     """As a subclass does that masks or standardizes its kernel. A table may just be sliced."""
     return not isinstance(layer, nnx.Embed) and _reading.call_reads(type(layer), role.attribute)
+
+
+def _is_named(model: nnx.Module, weight: Weight) -> bool:
+    """Whether the model's own code may be what reads it, and not a penalty in `forward`."""
+    if any(has_own_hook(layer) for layer, _ in weight.layers):
+        return False
+    words = frozenset(role.attribute for _, role in weight.layers)
+    above = {type(node) for keys in weight.keys for node in _direct_weights.along(model, keys)[:-2]}
+    modules = (kind for kind in above if issubclass(kind, nnx.Module))
+    by_parent = any(_reading.methods_naming(kind, words, False) for kind in modules)
+    return by_parent or any(_computes_on(*use) for use in weight.layers)
 
 
 def fusable(weights: list[Weight]) -> list[Weight]:
