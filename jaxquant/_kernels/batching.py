@@ -16,8 +16,7 @@ def over_batch(multiply: Callable[[Any, Any], jax.Array], x: Any, weight: Any) -
 
     @folding.def_vmap
     def _(size: int, batched: Any, x: Any, weight: Any) -> tuple[jax.Array, bool]:
-        in_axes = tuple(jax.tree.map(lambda is_batched: 0 if is_batched else None, batched))
-        mapped = jax.vmap(multiply, in_axes)
+        mapped = _mapped(multiply, batched)
         if not size:
             y = jax.eval_shape(mapped, x, weight)
             return jnp.zeros(y.shape, y.dtype), True
@@ -30,3 +29,14 @@ def over_batch(multiply: Callable[[Any, Any], jax.Array], x: Any, weight: Any) -
     if jax.tree.leaves(x)[0].shape[0] == 1:
         return folding(*jax.tree.map(lambda array: array[0], (x, weight)))
     return jax.vmap(folding)(x, weight)
+
+
+def unless_mapped(single: Callable[..., jax.Array], other: Callable[..., jax.Array]) -> Any:
+    """`single`, for which `vmap` maps `other` instead."""
+    choosing: Any = jax.custom_batching.custom_vmap(single)
+    choosing.def_vmap(lambda _, batched, *args: (_mapped(other, batched)(*args), True))
+    return choosing
+
+
+def _mapped(fn: Callable[..., jax.Array], batched: Any) -> Callable[..., jax.Array]:
+    return jax.vmap(fn, tuple(jax.tree.map(lambda is_batched: 0 if is_batched else None, batched)))

@@ -64,7 +64,7 @@ def result_type(m: int, n: int, dtype: np.dtype) -> jax.ShapeDtypeStruct:
 
 
 def buffer_shape(sides: int, tokens: int) -> tuple[int, ...]:
-    size = math.gcd(tokens, _TOKENS)
+    size = math.gcd(tokens, _TOKENS) if tokens <= 128 else _TOKENS
     return sides, min(_BUFFERS, tokens // size), size, 64
 
 
@@ -82,7 +82,8 @@ def write(
         # Only the buffer that was filled last, in this call or the one before, may still be in use.
         in_flight = count - 1 if i or len(starts) % count == 0 else 0
         plgpu.wait_smem_to_gmem(in_flight, wait_read_only=True)
-        tile = own.at[i % count]
-        store_transposed(tile, values(slice(start, start + size)).astype(tile.dtype))
+        rows = min(size, tokens - start)
+        tile = own.at[i % count] if rows == size else own.at[i % count, :rows]
+        store_transposed(tile, values(slice(start, start + rows)).astype(tile.dtype))
         plgpu.commit_smem()
-        plgpu.copy_smem_to_gmem(tile, y.at[pl.ds(token + start, size), pl.ds(column, 64)])
+        plgpu.copy_smem_to_gmem(tile, y.at[pl.ds(token + start, rows), pl.ds(column, 64)])

@@ -8,6 +8,7 @@ from jaxquant._kernels import edges
 
 SHARED_KILOBYTES = 227  # Hopper's limit for a block.
 SHARED_BYTES = (SHARED_KILOBYTES - 2) * 1024  # Less barriers and alignment.
+_CACHED_BYTES = 36 * 2**20
 
 
 @dataclasses.dataclass(frozen=True)
@@ -23,6 +24,7 @@ class Problem:
     float_offset: bool
     out_bytes: int
     cores: int
+    alone: bool = True  # The launch has no other weight, as it would under vmap or with experts.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,6 +40,8 @@ class Plan:
         stages: the pipeline's depth.
         scale_sums: scale each group's float32 sum, rather than its weights. That is less work for
             a few tokens and long groups, and is needed where 16 bits cannot hold a scale or offset.
+        teams: if not 0, the blocks of this many teams take equal shares of all tiles, where
+            otherwise each tile has a block of its own.
     """
 
     tokens: int
@@ -47,6 +51,7 @@ class Plan:
     tile_k: int
     stages: int
     scale_sums: bool
+    teams: int = 0
 
     @property
     def rows(self) -> int:
@@ -93,7 +98,7 @@ def candidates(problem: Problem) -> list[Plan]:
     fewest = math.ceil(problem.m / most)
     sizes = [math.ceil(problem.m / count) for count in range(fewest, 2 * fewest + 4)]
     plans = []
-    for tokens in sorted({size + -size % (8 if size <= 32 else 16) for size in sizes}):
+    for tokens in sorted({size + -size % (16 if 32 < size <= 128 else 8) for size in sizes}):
         scale_sums = must_scale_sums or (grouped and tokens <= 32 and problem.group >= 128)
         shapes = [(1, 1), (2, 1), (1, 2)] + [(3, 1)] * (32 < tokens <= 128 and not scale_sums)
         if tokens <= (16 if problem.float_offset else 32 if scale_sums else 64):
@@ -104,7 +109,18 @@ def candidates(problem: Problem) -> list[Plan]:
                 draft = Plan(tokens, rows, turns, split, tile_k, 0, scale_sums)
                 if stages := _stages(problem, draft):
                     plans.append(dataclasses.replace(draft, stages=stages))
-    return plans
+    return plans + [streamed for tiled in plans if (streamed := _in_teams(problem, tiled))]
+
+
+def _in_teams(problem: Problem, plan: Plan) -> Plan | None:
+    """Small tiles and large teams gain nothing by it."""
+    size = math.ceil(problem.m / plan.tokens)
+    teams, simple = problem.cores // size, plan.split == plan.k_warpgroups == 1
+    gains = simple and not plan.scale_sums and plan.tokens >= 128 and size < 8
+    # Each team is at another place along K, so all of x has to stay in the L2 cache.
+    cached = 2 * problem.m * problem.k <= _CACHED_BYTES
+    fits = gains and cached and problem.alone and 0 < teams < math.ceil(problem.n / plan.rows)
+    return dataclasses.replace(plan, teams=teams) if fits else None
 
 
 def _stage_bytes(problem: Problem, plan: Plan) -> int:
@@ -140,5 +156,9 @@ def _cycles(problem: Problem, plan: Plan) -> float:
     )
     # Scales that do not travel with their codes make a last, partial tile cost another kernel.
     fixed += 2500 * (problem.group >= problem.k and problem.n % plan.rows > 0)
+    if plan.teams:
+        tiles = math.ceil(problem.n / plan.rows) / plan.teams
+        each = 1000 + 10 * plan.tokens + step * plan.steps(problem.k)
+        return fixed + 4000 + 12 * plan.tokens + 1.04 * tiles * each
     blocks = math.ceil(problem.n / plan.rows) * math.ceil(problem.m / plan.tokens) * plan.split
     return math.ceil(blocks / problem.cores) * (fixed + step * plan.steps(problem.k))

@@ -19,7 +19,7 @@ def plan(
     """For about `busy` tiles of `height` rows. Its `tokens` are the height that tiles must have."""
     rows, _ = jax.eval_shape(lambda parts: weight_only_products.operands(parts, AXES.right), weight)
     problem = weight_only_products.problem_of(height, x_dtype, rows, dtype)
-    return planning.plan(dataclasses.replace(problem, n=busy * problem.n))
+    return planning.plan(dataclasses.replace(problem, n=busy * problem.n, alone=False))
 
 
 def product(

@@ -1,88 +1,20 @@
-"""16-bit activations times packed weights on Hopper, dequantized in registers.
+"""16-bit activations times packed weights on Hopper: the kernel's memory, and its launch."""
 
-Only a `wgmma`'s left operand may come from registers, so a block computes `codes @ x.T` and
-transposes the result on its way out. One warpgroup copies tiles into a ring of shared-memory
-stages, and the others decode and multiply them. The copy engine reads zeros past an array's end and
-drops writes there, so no size has to divide. Partial sums are added in a fixed order.
-"""
-
-import dataclasses
 import functools
 import math
-from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
-from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from jaxquant._formats import Format
 from jaxquant._kernels import decoding, edges, launching
-from jaxquant._kernels.decoding import Group
-from jaxquant._kernels.planning import Plan, Problem
 from jaxquant._kernels.registers import (
-    MATRIX,
-    ROWS,
-    divmod_by,
-    load,
-    per_row,
-    store,
     swizzled,
 )
-
-
-@dataclasses.dataclass(frozen=True)
-class Kernel:
-    """The kernel for one problem. Scales are (groups, n) if `groups_first`, else the reverse."""
-
-    problem: Problem
-    plan: Plan
-    format: Format
-    groups_first: bool
-    out_dtype: np.dtype
-    interpret: bool
-
-    @property
-    def grouped(self) -> bool:
-        return self.problem.group < self.problem.k
-
-    @property
-    def staged(self) -> bool:
-        """Whether scales travel with their codes. The copy engine needs 16-byte rows for that."""
-        return self.grouped and self.groups_first and self.problem.n % 16 == 0
-
-    @property
-    def shifted(self) -> bool:
-        """Whether the last block moves back to end at row n, as ordinary loads must stay inside."""
-        n, rows = self.problem.n, self.plan.rows
-        return not self.staged and n > rows and n % rows != 0
-
-    @property
-    def groups_per_stage(self) -> int:
-        return math.ceil(self.plan.tile_k / self.problem.group)
-
-    @property
-    def panel(self) -> int:
-        """The codes in one swizzled row of shared memory, which is at most 128 bytes."""
-        return min(self.plan.tile_k, 1024 // self.format.bits)
-
-    @property
-    def x_width(self) -> int:
-        """The elements in one swizzled row of x's tiles."""
-        scales_apart = self.plan.scale_sums and self.grouped
-        return math.gcd(self.problem.k, 64, self.problem.group if scales_apart else 0)
-
-    @property
-    def x_in_panels(self) -> bool:
-        """Whether x is copied by `edges.PanelTiles`, where it would else have to be padded."""
-        return edges.needs_padding(self.problem.m) and self.x_width >= 32 and not self.interpret
-
-    @property
-    def tiles(self) -> tuple[int, int]:
-        return pl.cdiv(self.problem.n, self.plan.rows), pl.cdiv(self.problem.m, self.plan.tokens)
+from jaxquant._kernels.weight_only_block import Block, Kernel
+from jaxquant._kernels.weight_only_stream import StreamedBlock
 
 
 @functools.partial(jax.jit, static_argnums=0)
@@ -112,11 +44,16 @@ def multiply(
         sides, _, _, size = plan.sums_shape
         shape = math.prod(kernel.tiles), sides, plan.tokens // size, 64, size
         outputs.append(jax.ShapeDtypeStruct(shape, jnp.float32))
+    blocks, program = math.prod(kernel.tiles), StreamedBlock if plan.teams else Block
+    if plan.teams:
+        blocks = plan.teams * kernel.tiles[1]
+        shape = blocks, plan.row_warpgroups, plan.tokens // 8, 64, 8
+        outputs.append(jax.ShapeDtypeStruct(shape, jnp.float32))
     y, *_ = launching.kernel(
-        lambda *refs, **scratch: _Block(kernel, *refs, **scratch).start(),
+        lambda *refs, **scratch: program(kernel, *refs, **scratch).start(),
         out_type=outputs,
         scratch_types=_scratch(kernel, x, words, parameters),
-        grid=(math.prod(kernel.tiles),),
+        grid=(blocks,),
         grid_names=("tile",),
         cluster=(plan.split,) if plan.split > 1 else (),
         cluster_names=("part",) if plan.split > 1 else (),
@@ -170,268 +107,3 @@ def _scratch(
     if plan.split > 1:
         scratch["sent"] = plgpu.ClusterBarrier(collective_axes=("part",), num_barriers=sides)
     return scratch
-
-
-class _Block:
-    """The program of one thread block, over its global and shared memory."""
-
-    def __init__(
-        self,
-        kernel: Kernel,
-        x: Any,
-        words: Any,
-        parameters: Any,
-        factor: Any,
-        experts: Any,
-        *outputs: Any,
-        **shared: Any,
-    ) -> None:
-        self.kernel, self.plan, self.shared = kernel, kernel.plan, shared
-        self.x, self.words, self.parameters, self.outputs = x, words, parameters, outputs
-        self.factor, self.unit = factor, decoding.unit(kernel.format, x.dtype)
-        self.steps = self.plan.steps(kernel.problem.k)
-        self.tile = lax.axis_index("tile")
-        self.part: Any = lax.axis_index("part") if self.plan.split > 1 else 0
-        # Blocks that run together share their activations and codes in the L2 cache.
-        row_tile, token_tile = (
-            plgpu.planar_snake(self.tile, kernel.tiles, 1, 4)
-            if kernel.tiles[1] > 1
-            else (self.tile, 0 * self.tile)
-        )
-        self.first_row = self.first_column = row_tile * self.plan.rows
-        if kernel.shifted:
-            self.first_row = jnp.minimum(self.first_row, kernel.problem.n - self.plan.rows)
-        self.tokens = pl.ds(token_tile * self.plan.tokens, self.plan.tokens)
-        self.warpgroup = lax.axis_index("warpgroup")
-        self.turn, self.side = divmod_by(self.warpgroup, self.plan.row_warpgroups)
-        self.expert = None if experts is None else experts[token_tile]
-
-    def start(self) -> None:
-        if self.expert is None:
-            return self.run()
-
-        @pl.when(self.expert >= 0)
-        def _() -> None:
-            self.words = self.words.at[self.expert]
-            self.parameters = [p.at[self.expert] for p in self.parameters]
-            self.factor = None if self.factor is None else self.factor.at[self.expert]
-            self.run()
-
-    def run(self) -> None:
-        consumers = self.plan.row_warpgroups * self.plan.k_warpgroups
-        needs_registers = consumers == 2 and self.plan.tokens > 64
-
-        @pl.when(self.warpgroup == consumers)
-        def _() -> None:
-            if needs_registers:
-                plgpu.set_max_registers(40, action="decrease")
-            pl.loop(np.int32(0), np.int32(self.steps))(self.fetch)
-
-        @pl.when(self.warpgroup < consumers)
-        def _() -> None:
-            if needs_registers:
-                plgpu.set_max_registers(232, action="increase")
-            y = self.sum_scaled_groups() if self.plan.scale_sums else self.sum_scaled_weights()
-            self.add_turns(y, functools.partial(self.add_parts, then=self.store))
-
-    def slot(self, step: jax.Array) -> jax.Array:
-        return divmod_by(step, self.plan.stages)[1]
-
-    def first_group(self, step: jax.Array) -> jax.Array:
-        k = (self.part * self.steps + step) * self.plan.tile_k
-        return divmod_by(k, self.kernel.problem.group)[0]
-
-    def fetch(self, step: jax.Array) -> None:
-        plan, shared, slot = self.plan, self.shared, self.slot(step)
-        pl.when(step >= plan.stages)(lambda: plgpu.barrier_wait(shared["emptied"].at[slot]))
-        copy = functools.partial(plgpu.copy_gmem_to_smem, barrier=shared["filled"].at[slot])
-        index = self.part * self.steps + step
-        _, panels, _, width = shared["code_tiles"].shape
-        for panel in range(panels):
-            columns = pl.ds((index * panels + panel) * width, width)
-            rows = pl.ds(self.first_row, plan.rows)
-            copy(self.words.at[rows, columns], shared["code_tiles"].at[slot, panel])
-        for source, tiles in zip(self.parameters, shared["parameter_tiles"], strict=False):
-            groups = pl.ds(self.first_group(step), tiles.shape[1])
-            copy(source.at[groups, pl.ds(self.first_row, tiles.shape[2])], tiles.at[slot])
-        for start, tile in edges.destinations(shared["x_tiles"], slot):
-            columns = pl.ds(index * plan.tile_k + start, tile.shape[1])
-            copy(self.x.at[self.tokens, columns], tile)
-
-    def release(self, step: jax.Array) -> None:
-        @pl.when((step >= 0) & (step + self.plan.stages < self.steps))
-        def _() -> None:
-            plgpu.commit_smem()  # Orders this warpgroup's reads before the copy engine's writes.
-            plgpu.barrier_arrive(self.shared["emptied"].at[self.slot(step)])
-
-    def read_group(self, group: Any) -> Group:
-        rows = pl.ds(self.first_row + 64 * self.side, 64)
-        index = (group, rows) if self.kernel.groups_first else (rows, group)
-        loads = (load(p.at[index], ROWS) for p in self.parameters)
-        return Group.of(self.kernel.format, self.x.dtype, *loads)
-
-    def await_stage(self, step: jax.Array) -> list[Group]:
-        """Wait for a stage's tiles, and read the parameters of its groups, if it has any."""
-        kernel, slot, count = self.kernel, self.slot(step), self.kernel.groups_per_stage
-        groups = []
-        if kernel.grouped and not kernel.staged:
-            first, last = self.first_group(step), (kernel.problem.k - 1) // kernel.problem.group
-            groups = [self.read_group(jnp.minimum(first + i, last)) for i in range(count)]
-        plgpu.barrier_wait(self.shared["filled"].at[slot])
-        for i in range(count if kernel.staged else 0):
-            refs = (
-                t.at[slot, i, pl.ds(64 * self.side, 64)] for t in self.shared["parameter_tiles"]
-            )
-            groups.append(
-                Group.of(
-                    self.kernel.format, self.x.dtype, *(plgpu.load(r, layout=ROWS) for r in refs)
-                )
-            )
-        return groups
-
-    def panel(self, step: jax.Array, column: int) -> tuple[Any, int]:
-        """This warpgroup's rows of the panel that holds a stage's column, and its place there."""
-        panel, start = divmod(column, self.kernel.panel)
-        return self.shared["code_tiles"].at[
-            self.slot(step), panel, pl.ds(64 * self.side, 64)
-        ], start
-
-    def decode(self, step: jax.Array, start: int, size: int, offset: jax.Array) -> jax.Array:
-        kernel, dtype = self.kernel, self.x.dtype
-        return decoding.decode(
-            *self.panel(step, start), size, kernel.format, offset, dtype, kernel.interpret
-        )
-
-    def add_product(
-        self, accumulator: Any, weights: jax.Array, step: jax.Array, start: int
-    ) -> None:
-        """`weights`, times as many of a stage's columns of x from `start`."""
-        pieces = edges.columns(self.shared["x_tiles"], self.slot(step), start, weights.shape[1])
-        for i, x in enumerate(pieces):
-            plgpu.wgmma(accumulator, weights[:, i * x.shape[1] : (i + 1) * x.shape[1]], x.T)
-
-    def over_steps[T](self, body: Callable[[jax.Array, T], T], state: T) -> T:
-        turns = self.plan.k_warpgroups
-        count = self.steps // turns
-        return lax.fori_loop(
-            0,
-            count,
-            lambda i, state: body(i.astype(jnp.int32) * turns + self.turn, state),
-            state,
-            unroll=self.plan.unroll,
-        )
-
-    def sum_scaled_groups(self) -> jax.Array:
-        """Multiply each group's codes apart, and add its sum times its scale."""
-        kernel, shape = self.kernel, (64, self.plan.tokens)
-        size = min(self.plan.tile_k, 128, kernel.problem.group if kernel.grouped else 128)
-        whole_row = [] if kernel.grouped else [self.read_group(0)]
-
-        def product(weights: jax.Array, step: jax.Array, start: int) -> jax.Array:
-            def scoped(accumulator: Any) -> jax.Array:
-                self.add_product(accumulator, weights, step, start)
-                return accumulator[...]
-
-            return pl.run_scoped(scoped, plgpu.ACC(shape, jnp.float32))
-
-        def add_stage(step: jax.Array, total: jax.Array) -> jax.Array:
-            groups = self.await_stage(step) + whole_row
-            for start in range(0, self.plan.tile_k, size):
-                group = groups[start // kernel.problem.group if kernel.grouped else 0]
-                if kernel.problem.float_offset:
-                    # 16 bits cannot hold every offset, so it is taken off the sum.
-                    ones = jnp.full((64, size), self.unit, self.x.dtype)
-                    part = product(self.decode(step, start, size, 0 * group.offset), step, start)
-                    x_sums = product(plgpu.layout_cast(ones, MATRIX), step, start)
-                    part -= x_sums * per_row(group.offset, shape)
-                else:
-                    part = product(self.decode(step, start, size, group.offset), step, start)
-                total += part * per_row(group.scale, shape)
-            self.release(step)
-            return total
-
-        return self.over_steps(add_stage, plgpu.layout_cast(jnp.zeros(shape, jnp.float32), MATRIX))
-
-    def sum_scaled_weights(self) -> jax.Array:
-        """Keep one sum, of weights that are scaled first or, with one scale a row, afterwards."""
-        kernel, plan, shape = self.kernel, self.plan, (64, self.plan.tokens)
-        whole_row = None if kernel.grouped else self.read_group(0)
-        # With many tokens, decoding the next weights has to overlap the last multiplication.
-        overlap = plan.tokens > 32
-
-        def weights(step: jax.Array, start: int, groups: list[Group]) -> jax.Array:
-            if whole_row is not None:
-                return self.decode(step, start, 64, whole_row.offset)
-            codes, first = self.panel(step, start)
-            group = kernel.problem.group
-            return decoding.scaled(
-                codes, first, kernel.format, groups, start, group, kernel.interpret
-            )
-
-        def scoped(accumulator: Any) -> jax.Array:
-            def add_stage(step: jax.Array, _: None) -> None:
-                groups = self.await_stage(step)
-                for start in range(0, plan.tile_k, 64):
-                    self.add_product(accumulator, weights(step, start, groups), step, start)
-                    plgpu.wgmma_wait(1)
-                    if overlap and start == 0:
-                        self.release(step - plan.k_warpgroups)
-                if not overlap:
-                    plgpu.wgmma_wait(0)
-                    self.release(step)
-
-            self.over_steps(add_stage, None)
-            return accumulator[...]
-
-        y = pl.run_scoped(scoped, plgpu.ACC(shape, jnp.float32))
-        return y if whole_row is None else y * per_row(whole_row.scale, shape)
-
-    def add_turns(self, y: jax.Array, then: Callable[[jax.Array], None]) -> None:
-        """Add up the warpgroups that shared K, and go on in the first."""
-        if self.plan.k_warpgroups == 1:
-            return then(y)
-        sums, summed = self.shared["sums"].at[self.side], self.shared["summed"].at[self.side]
-
-        @pl.when(self.turn > 0)
-        def _() -> None:
-            store(sums.at[self.turn - 1], y)
-            plgpu.barrier_arrive(summed)
-
-        @pl.when(self.turn == 0)
-        def _() -> None:
-            plgpu.barrier_wait(summed)
-            others = (load(sums.at[i]) for i in range(self.plan.k_warpgroups - 1))
-            then(functools.reduce(jnp.add, others, y))
-
-    def add_parts(self, y: jax.Array, then: Callable[[jax.Array], None]) -> None:
-        """Add up the two blocks of a cluster through global memory, and go on in the first."""
-        if self.plan.split == 1:
-            return then(y)
-        buffers = self.shared["sums"].at[self.side]
-        mailbox, sent = self.outputs[1].at[self.tile, self.side], self.shared["sent"].at[self.side]
-        pieces, size = mailbox.shape[::2]
-
-        @pl.when(self.part == 1)
-        def _() -> None:
-            for i in range(pieces):
-                if i > 1:
-                    plgpu.wait_smem_to_gmem(1, wait_read_only=True)
-                store(buffers.at[i % 2], y[:, i * size : (i + 1) * size])
-                plgpu.commit_smem()
-                plgpu.copy_smem_to_gmem(buffers.at[i % 2], mailbox.at[i])
-            plgpu.wait_smem_to_gmem(0)
-
-        def receive() -> None:
-            then(y + jnp.concatenate([load(mailbox.at[i]) for i in range(pieces)], 1))
-
-        plgpu.barrier_arrive(sent)
-        plgpu.barrier_wait(sent)
-        pl.when(self.part == 0)(receive)
-
-    def store(self, y: jax.Array) -> None:
-        y = y if self.factor is None else y * self.factor[0]
-        own, column = self.shared["y_tiles"].at[self.side], self.first_column + 64 * self.side
-        edges.write(
-            self.outputs[0], self.tokens.start, column, self.plan.tokens, own, lambda t: y[:, t]
-        )
-        plgpu.wait_smem_to_gmem(0, wait_read_only=not self.kernel.interpret)

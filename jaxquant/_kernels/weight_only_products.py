@@ -12,6 +12,7 @@ from jax import lax
 from jaxquant import _exact
 from jaxquant._contraction import Contraction, Side
 from jaxquant._kernels import batching, decoding, device, planning, weight_only
+from jaxquant._kernels.weight_only_block import Kernel
 from jaxquant._parts import Parts
 from jaxquant._rows import Rows, rows_of
 
@@ -78,9 +79,17 @@ def multiply(
     rows, factor = weight
     problem = problem_of(x.shape[0], x.dtype, rows, dtype)
     plan = plan or planning.plan(problem)
-    kernel = weight_only.Kernel(problem, plan, rows.format, groups_first, dtype, interpret)
-    parameters = decoding.parameters(rows, groups_first)
-    return weight_only.multiply(kernel, x, rows.packed, parameters, factor, experts)
+    arrays = x, rows.packed, decoding.parameters(rows, groups_first), factor, experts
+
+    def launch(plan: planning.Plan, *arrays: Any) -> jax.Array:
+        kernel = Kernel(problem, plan, rows.format, groups_first, dtype, interpret)
+        return weight_only.multiply(kernel, *arrays)
+
+    if not plan.teams:
+        return launch(plan, *arrays)
+    # Under vmap, the teams of all entries would share their semaphores.
+    tiled = functools.partial(launch, planning.plan(dataclasses.replace(problem, alone=False)))
+    return batching.unless_mapped(functools.partial(launch, plan), tiled)(*arrays)
 
 
 def _as_float16(x: jax.Array) -> tuple[jax.Array, jax.Array]:

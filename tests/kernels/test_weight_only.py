@@ -13,6 +13,7 @@ import jaxquant as jq
 from jaxquant import testing
 from jaxquant._formats import lookup
 from jaxquant._kernels import decoding, planning, weight_only
+from jaxquant._kernels.weight_only_block import Kernel
 from jaxquant.testing import oracle
 from tests.kernels.modes import every_mode, exercise, lowered, running_modes
 
@@ -91,6 +92,32 @@ def test_sizes_that_do_not_divide(mode, m, k, n, fmt, group, options):
 def test_each_way_to_divide_the_work(mode, monkeypatch, m, k, group, plan):
     monkeypatch.setattr(planning, "plan", lambda problem: plan)
     check_matmul(mode, *operands(m, k, 144, "int4", group, symmetric=False))
+
+
+@every_mode
+@pytest.mark.parametrize(
+    ("m", "k", "n", "fmt", "group", "dtype", "plan"),
+    [
+        (264, 640, 384, "int4", 128, BF16, planning.Plan(136, 2, 1, 1, 128, 4, False, 2)),
+        (168, 448, 600, "int8", None, F32, planning.Plan(168, 2, 1, 1, 64, 3, False, 3)),
+        (43, 384, 650, "int4", 64, BF16, planning.Plan(48, 3, 1, 1, 128, 4, False, 3)),
+        (80, 256, 512, "int8", 128, BF16, planning.Plan(40, 2, 1, 1, 128, 3, False, 2)),
+    ],
+)
+def test_teams_share_the_tiles(mode, monkeypatch, m, k, n, fmt, group, dtype, plan):
+    monkeypatch.setattr(planning, "plan", lambda problem: plan)
+    check_matmul(mode, *operands(m, k, n, fmt, group, symmetric=False), dtype)
+
+
+@every_mode
+def test_teams_start_afresh_in_each_layer_of_a_scan(mode, monkeypatch):
+    plan = planning.Plan(40, 2, 1, 1, 128, 3, False, 2)
+    monkeypatch.setattr(planning, "plan", lambda problem: plan)
+    x = testing.make_array("normal", (40, 256), dtype=BF16)
+    scheme = jq.Scheme("int4", (128, 1))
+    q = testing.make_tensor("normal", (3, 256, 384), scheme, dtype=BF16).quantized
+    check = functools.partial(testing.assert_product, expected=oracle.matmul(x, q))
+    exercise(mode, check, lambda x, q: jax.lax.map(lambda layer: x @ layer, q), x, q)
 
 
 @running_modes
@@ -207,6 +234,17 @@ def test_vmap(mode, in_axes):
     exercise(mode, check, jax.vmap(jq.matmul, in_axes), x, q)
 
 
+def test_teams_do_not_run_under_vmap():
+    scheme, x = jq.Scheme("int8", (None, 1)), jax.ShapeDtypeStruct((800, 4096), BF16)
+    one, two = (
+        jax.eval_shape(lambda w: jq.quantize(w, scheme), jax.ShapeDtypeStruct(shape, BF16))
+        for shape in [(4096, 14336), (2, 4096, 14336)]
+    )
+    semaphores = re.compile(r"mosaic_gpu.*tensor<\d+xi32>")
+    assert semaphores.search(lowered(jq.matmul, x, one))
+    assert not semaphores.search(lowered(jax.vmap(jq.matmul, (None, 0)), x, two))
+
+
 def test_vmap_folds_activations_into_one_call():
     x, q = operands(3, 64, 64)
     text = lowered(jax.vmap(jax.vmap(lambda x: x @ q)), np.broadcast_to(x, (2, 4, 3, 64)))
@@ -249,7 +287,7 @@ def test_every_plan_fits_shared_memory_with_aligned_stages(name):
         size = jnp.dtype(out).itemsize
         problem = planning.Problem(m, 28672, 4096, fmt.bits, group, False, False, size, 132)
         for plan in [*planning.candidates(problem), planning.plan(problem)]:
-            kernel = weight_only.Kernel(problem, plan, fmt, True, jnp.dtype(out), False)
+            kernel = Kernel(problem, plan, fmt, True, jnp.dtype(out), False)
             parameters = np.zeros(1, F32), np.zeros(1, np.int8)
             scratch = weight_only._scratch(kernel, np.zeros(1, BF16), words, parameters)
             buffers = [b for b in jax.tree.leaves(scratch) if hasattr(b, "transforms")]
