@@ -1,11 +1,10 @@
-"""Decoding, prefill and training by the wall clock, at Llama-3-8B's sizes with random weights."""
+"""Decoding and prefill by the wall clock, at Llama-3-8B's sizes with random weights."""
 
 import functools
 import os
 import sys
 import time
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -17,10 +16,9 @@ from runner import Timers, normal
 from timing import wall_seconds
 
 import jaxquant as jq
-from jaxquant import testing
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "examples"))
-from llama import Block, Config, Generator, Llama
+from llama import Config, Generator, Llama
 
 CONFIG = Config(
     vocab_size=128256,
@@ -31,17 +29,7 @@ CONFIG = Config(
     num_key_value_heads=8,
     head_dim=128,
 )
-PREFILL, TRAINING, DECODED = 4096, (4, 2048), 64  # Whole bursts are decoded.
-TRAINED = {
-    "bfloat16": None,
-    "w4a16": "w4a16",
-    "w4a16 on XLA": "w4a16",
-    "fp8": jq.Recipe.named("fp8", gradients="float8_e5m2"),
-    "fp8, fast accumulation": jq.Recipe.named(
-        "fp8", gradients="float8_e5m2", fast_accumulation=True
-    ),
-    "int8": jq.Recipe.named("w8a8", gradients="int8"),
-}
+PREFILL, DECODED = 4096, 64  # Whole bursts are decoded.
 
 
 def nbytes(model: Any) -> int:
@@ -96,42 +84,9 @@ def prepare_inference(recipe: str, scan: bool) -> Timers:
     return timers
 
 
-def prepare_training() -> Timers:
-    """One block's loss, gradients and update."""
-    floats = Block(CONFIG, dtype=jnp.bfloat16, rngs=nnx.Rngs(0))
-    x = normal((*TRAINING, CONFIG.hidden_size), 0)
-    angles = jnp.arange(TRAINING[1])[:, None] * CONFIG.rope.frequencies(CONFIG.head_dim)
-
-    def loss(block: Block, x: jax.Array) -> jax.Array:
-        return jnp.square(block(x, angles, None, 0)[0].astype(jnp.float32)).mean()
-
-    @jax.jit
-    def step(block: Block, x: jax.Array) -> Any:
-        value, (gradients, dx) = jax.value_and_grad(loss, (0, 1))(block, x)
-        return value, dx, jax.tree.map(lambda w, g: w - 1e-3 * g, block, gradients)
-
-    pending = []
-    with ThreadPoolExecutor() as pool:
-        for name, recipe in TRAINED.items():
-            block = floats if recipe is None else jq.nnx.prepare(floats, recipe)
-            with jq.implementation("xla" if "XLA" in name else "auto"):
-                pending.append((pool.submit(step.lower(block, x).compile), block))
-    steps = [functools.partial(compiled.result(), block, x) for compiled, block in pending]
-    for other in steps[1:]:
-        testing.assert_close(other()[0], steps[0]()[0], rtol=0.05)
-    # The steps take turns, because the GPU's clock follows its temperature.
-    return {"steps": lambda: [1e3 * seconds for seconds in wall_seconds(steps, 25)]}
-
-
 def main() -> None:
     options = runner.options(__doc__)
     os.environ["XLA_PYTHON_CLIENT_MEM_FRACTION"] = "0.47"
-    [trained] = runner.run([prepare_training], 1)
-    steps = zip(TRAINED, trained["steps"], strict=True)
-    training = runner.table(
-        ["Recipe", "Step, ms", "Of bfloat16's time"],
-        [[name, f"{ms:.2f}", f"{ms / trained['steps'][0]:.3f}"] for name, ms in steps],
-    )
     # Each model starts as 16 GB of floats, so two at a time fit in 80 GB.
     groups = [[(recipe, scan) for recipe in ("bfloat16", "w4a16")] for scan in (False, True)]
     groups.append([("w8a8", False), ("fp8", False)])
@@ -154,8 +109,7 @@ def main() -> None:
         f"Prefill of {PREFILL}, ms",
         "Its compiling, s",
     ]
-    note = f"One block's training step on {TRAINING[0]} sequences of {TRAINING[1]} tokens:"
-    runner.write(options.out / "models.md", trained, runner.table(header, rows), note, training)
+    runner.write(options.out / "models.md", results[0], runner.table(header, rows))
 
 
 if __name__ == "__main__":

@@ -45,7 +45,7 @@ CASES = sorted(
         *_cases(4096, 14336, (16,), "nf4", "mxfp4", "nvfp4", "int8 x int8", "fp8 x fp8"),
         *_cases(4096, 14336, (16, 4096), "int4 transposed"),
         *_cases(4096, 14336, (128,), "int4", peers=True),
-        *_cases(4096, 14336, (13, 256, 1024, 4096, 8192), "int4", "int8"),
+        *_cases(4096, 14336, (13, 256, 4096, 8192), "int4", "int8"),
         *_cases(4096, 14336, (4096,), "int8 x int8", "fp8 x fp8", peers=True),
         *_cases(4096, 14336, (4096,), "int8 x int8 alone", "fp8 x fp8 alone", peers=True),
         *_cases(4096, 14336, (4096,), "fp8 x fp8 fast"),
@@ -59,8 +59,7 @@ CASES = sorted(
         # No rule was fitted to these.
         *_cases(4096, 4096, (100, 1500), "int4", "int8"),
         *_cases(14336, 4096, (3000,), "int4", "int8"),
-        *_cases(8192, 28672, (300,), "int4", "int8"),
-        *_cases(5120, 13824, (4, 200), "int4 affine"),
+        *_cases(5120, 13824, (4,), "int4 affine"),
         *_cases(18944, 3584, (1,), "int4 affine", "int8"),
     ]
 )
