@@ -90,7 +90,7 @@ class Recipe:
         vars(self).update(weights=scheme.format, block=block, scale_dtype=scale_dtype)
         vars(self).update(calibration=scheme.calibration)
         both = self.weights, self.activations
-        if as_flag("fast_accumulation", self.fast_accumulation) and not set(both) <= set(_FP8):
+        if as_flag("fast_accumulation", self.fast_accumulation) and not set(both) <= set(FP8):
             raise ValueError(
                 "fast_accumulation=True is for fp8 weights times fp8 activations; got "
                 f"weights={both[0]!r} and activations={both[1]!r}. Remove it, or start from "
@@ -163,8 +163,8 @@ class Recipe:
 
 
 _METHODS = ("rtn", "hqq", "gptq", "awq", "smoothquant", "auto")
-_FP8 = ("float8_e5m2", "float8_e4m3fn")
-_GRADIENTS = (*_FP8, "int8")
+FP8 = ("float8_e5m2", "float8_e4m3fn")
+_GRADIENTS = (*FP8, "int8")
 _NAMED: dict[str, dict[str, Any]] = {
     "w8a16": {"weights": "int8"},
     "w4a16": {"weights": "int4", "group": 128, "symmetric": False},

@@ -113,13 +113,18 @@ def candidates(problem: Problem) -> list[Plan]:
 
 
 def _in_teams(problem: Problem, plan: Plan) -> Plan | None:
-    """Small tiles and large teams gain nothing by it."""
+    """Small tiles and large teams gain nothing by it.
+
+    Nor does a short K, whose pipeline is only as deep as a tile is long. A stage is released once
+    the next has arrived, so a pipeline of one stage could never go on to a second tile.
+    """
     size = math.ceil(problem.m / plan.tokens)
     teams, simple = problem.cores // size, plan.split == plan.k_warpgroups == 1
     gains = simple and not plan.scale_sums and plan.tokens >= 128 and size < 8
     # Each team is at another place along K, so all of x has to stay in the L2 cache.
     cached = 2 * problem.m * problem.k <= _CACHED_BYTES
-    fits = gains and cached and problem.alone and 0 < teams < math.ceil(problem.n / plan.rows)
+    long = problem.k >= 1024 and 0 < teams < math.ceil(problem.n / plan.rows)
+    fits = gains and cached and long and problem.alone
     return dataclasses.replace(plan, teams=teams) if fits else None
 
 

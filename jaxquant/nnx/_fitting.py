@@ -11,7 +11,7 @@ from jaxquant import _blocks
 from jaxquant._layout import Layout
 from jaxquant._parts import Parts
 from jaxquant._qtensor import QTensor, from_parts, parts_of
-from jaxquant._recipe import Recipe
+from jaxquant._recipe import FP8, Recipe
 from jaxquant._weights import Plan
 
 
@@ -40,6 +40,7 @@ def recipe_for(q: QTensor, plan: Plan, wanted: Recipe | None) -> Recipe:
         scale_dtype=q.scale.dtype,
         activations=wanted.activations,
         static=wanted.static,
+        fast_accumulation=wanted.fast_accumulation and scheme.format in FP8,
     )
 
 

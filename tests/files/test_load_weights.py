@@ -227,3 +227,11 @@ def test_a_cast_may_not_overflow(dtype, fits, overflows):
     np.testing.assert_array_equal(jq.nnx.load_weights(model, {"w": fits})["w"][...], fits)
     with pytest.raises(ValueError, match=rf"w: it holds .* \(1,\), but {np.dtype(dtype)} cannot"):
         jq.nnx.load_weights(model, {"w": overflows})
+
+
+@pytest.mark.parametrize(("fmt", "is_fast"), [("float8_e4m3fn", True), ("int8", False)])
+def test_fp8_codes_in_another_scheme_keep_fast_accumulation(fmt, is_fast):
+    weights = {"kernel": jq.quantize(jnp.ones((64, 32)), fmt)}
+    recipe = jq.Recipe.named("fp8", fast_accumulation=True)
+    loaded = jq.nnx.load_weights(abstract(linear), weights, recipe=recipe)
+    assert ("fast_accumulation=True" in repr(loaded.dot_general)) == is_fast

@@ -278,6 +278,16 @@ def test_every_problem_has_a_plan_that_covers_it(m, bits):
             assert plan.scale_sums or not float_offset
 
 
+@pytest.mark.parametrize("cores", [78, 114, 132])
+def test_a_block_that_takes_several_stages_has_room_for_two(cores):
+    # With one, the block would wait for a stage that it has not released.
+    sizes = itertools.product((1, 128, 512, 640), (64, 30000), (32, 128, 256, 1024, 4096), (4, 8))
+    problems = [planning.Problem(*size, 128, False, False, 2, cores) for size in sizes]
+    plans = [(plan, problem.k) for problem in problems for plan in planning.candidates(problem)]
+    assert any(plan.teams for plan, _ in plans)
+    assert all(plan.stages >= 2 for plan, k in plans if plan.teams or plan.steps(k) > 1)
+
+
 @pytest.mark.parametrize("name", ["int4", "int8"])
 def test_every_plan_fits_shared_memory_with_aligned_stages(name):
     # A GPU faults on a misaligned copy, and neither lowering nor the interpreter notices one.
