@@ -10,9 +10,7 @@ import numpy as np
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxquant._kernels import decoding, edges, launching
-from jaxquant._kernels.registers import (
-    swizzled,
-)
+from jaxquant._kernels.registers import swizzled
 from jaxquant._kernels.weight_only_block import Block, Kernel
 from jaxquant._kernels.weight_only_stream import StreamedBlock
 
