@@ -149,8 +149,7 @@ def multiply(
 
     def tiles(rows: int, dtype: np.dtype) -> Any:
         width = math.gcd(kernel.k, TILE_K)
-        transforms = plgpu.TilingTransform((8, width)), plgpu.SwizzleTransform(width)
-        return plgpu.SMEM((stages, rows, TILE_K), dtype, transforms=transforms)
+        return edges.operand_tiles((stages, rows, TILE_K), width, dtype, in_panels=False)
 
     y = launching.kernel(
         lambda *refs, **shared: _Block(kernel, *refs, **shared).run(),
