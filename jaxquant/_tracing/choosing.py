@@ -61,12 +61,12 @@ def choose(
     informed = {name: seen.pop(name) for name in list(seen) if running.statistic_of(plans[name])}
     ranges = {name: observing.as_range(name, found) for name, found in seen.items()}
     if not frozen:
-        _warn_of_gaps(seen, {})
+        _warn_of_gaps(seen, {}, {})
         return {name: Choice(None, ranges.get(name)) for name in plans}
 
     jobs = {name: running.Job(arrays[name], plan) for name, plan in plans.items()}
     jobs |= {name: _informed(name, jobs[name], found) for name, found in informed.items()}
-    _warn_of_gaps(seen, informed)
+    _warn_of_gaps(seen, informed, jobs)
     # The jobs alone hold the Gram matrices from here on, so that each is freed after its use.
     static = {
         name: found._replace(value=found.value._replace(gram=None))
@@ -121,10 +121,12 @@ def _informed(name: str, job: running.Job, found: Observed | None) -> running.Jo
     return job._replace(inputs=inputs, along=found.along or ())
 
 
-def _warn_of_gaps(extremes: Mapping[str, Any], informed: Mapping[str, Any]) -> None:
+def _warn_of_gaps(
+    extremes: Mapping[str, Any], informed: Mapping[str, Any], jobs: Mapping[str, Any]
+) -> None:
     every = {**extremes, **informed}
     sizes = {name: found.value for name, found in extremes.items()}
-    sizes |= {name: statistics.completed(*found[:2]).energy for name, found in informed.items()}
+    sizes |= {name: jobs[name].inputs.energy for name in informed}
     gaps = {
         "Inputs that held NaN or Inf were left out for {}. Check data.": [
             name for name, found in every.items() if found.skipped.any()
