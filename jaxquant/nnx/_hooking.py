@@ -7,8 +7,8 @@ from flax import nnx
 
 from jaxquant._qtensor import QTensor
 from jaxquant._recipe import Recipe
-from jaxquant._weights import Learned, Plan
-from jaxquant.nnx import _layers, _variables
+from jaxquant._weights import Learned, Plan, quantize_weight
+from jaxquant.nnx import _hooks, _layers, _variables
 from jaxquant.nnx._running import RunningRange
 from jaxquant.nnx._selection import Weight
 
@@ -35,10 +35,24 @@ def hook(
         _layers.set_hook(layer, weight.name, plan, learned, running, frozen)
 
 
+def rounded(weight: Weight) -> QTensor:
+    """The codes that the prepared layers of `weight` round it to."""
+    layer = weight.layers[0][0]
+    product, learned, _ = _hooks.contents(_layers.hook_of(layer))
+    array, mask = weight.variable.get_value(), _layers.mask_of(layer)
+    return quantize_weight(array, product.plan, learned, mask)
+
+
 def freeze(weight: Weight, q: QTensor) -> None:
     """Put `q` in the place of `weight`, in a variable that optimizers pass by."""
     variable = _variables.in_place_of(weight.variable, q, weight.name)
     for layer, role in weight.layers:
         setattr(layer, role.attribute, variable)
+    drop_masks(weight)
+
+
+def drop_masks(weight: Weight) -> None:
+    """Take the masks from the layers of `weight`, once its codes hold them."""
+    for layer, _ in weight.layers:
         if _layers.mask_of(layer) is not None:
-            layer.mask = None  # It is in the codes.
+            layer.mask = None

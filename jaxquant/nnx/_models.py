@@ -7,7 +7,7 @@ from typing import Any
 
 from flax import nnx
 
-from jaxquant import _names, _ranges, _usage, _weights
+from jaxquant import _names, _ranges, _usage
 from jaxquant._qtensor import QTensor
 from jaxquant._ranges import Range
 from jaxquant._recipe import Recipe, for_serving
@@ -213,14 +213,11 @@ def _is_evaluating(model: nnx.Module) -> bool:
 
 def _freeze(weight: Weight, q: QTensor | None = None) -> None:
     """Give the prepared layers of `weight` codes in its place: `q`, or those that they round to."""
-    first = weight.layers[0][0]
-    product, learned, _ = _hooks.contents(_layers.hook_of(first))
-    plan = product.plan
-    mask = _layers.mask_of(first)
+    product, _, _ = _hooks.contents(_layers.hook_of(weight.layers[0][0]))
     with _usage.named(weight.name):
         if q is None:
-            q = _weights.quantize_weight(weight.variable.get_value(), plan, learned, mask)
-        plan = dataclasses.replace(plan, recipe=for_serving(plan.recipe))
+            q = _hooking.rounded(weight)
+        plan = dataclasses.replace(product.plan, recipe=for_serving(product.plan.recipe))
         _hooking.hook(weight, plan, _final_range, frozen=True)
         _hooking.freeze(weight, q)
 

@@ -2,7 +2,7 @@
 
 from flax import nnx
 
-from jaxquant import _usage, _weights
+from jaxquant import _usage
 from jaxquant._slots import Slots
 from jaxquant._tracing import params
 from jaxquant._trees import PreparedWeight, is_weight
@@ -10,7 +10,7 @@ from jaxquant.nnx import (
     _copying,
     _direct_weights,
     _fused_methods,
-    _hooks,
+    _hooking,
     _layers,
     _selection,
     _variables,
@@ -44,14 +44,9 @@ def in_float[M: nnx.Module](model: M) -> M:
 def _round(model: nnx.Module) -> None:
     """Put in the place of each prepared weight one that carries all that decides its values."""
     for weight in _selection.prepared(model):
-        layer = weight.layers[0][0]
-        product, learned, _ = _hooks.contents(_layers.hook_of(layer))
-        array, mask = weight.variable.get_value(), _layers.mask_of(layer)
         with _usage.named(weight.name):
-            q = _weights.quantize_weight(array, product.plan, learned, mask)
-        weight.variable.set_raw_value(q)
-        if mask is not None:
-            layer.mask = None  # It is in the codes.
+            weight.variable.set_raw_value(_hooking.rounded(weight))
+        _hooking.drop_masks(weight)
     for _, variable, own, entry in _direct_weights.entries(model):
         if isinstance(leaf := own.weight(entry, variable), PreparedWeight):
             variable.set_raw_value(leaf)
