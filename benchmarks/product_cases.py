@@ -38,23 +38,22 @@ def _cases(k: int, n: int, tokens: tuple[int, ...], *works: str, peers: bool = F
     return [Case(k, n, m, work, peers) for m in tokens for work in works]
 
 
+_SHAPES = (4096, 4096), (4096, 14336), (14336, 4096), (8192, 28672)
+_INT4 = "int4", "int4 affine", "int4 in 64s"
 CASES = sorted(
     [
-        *_cases(4096, 14336, (1, 16), "int4", "int8", "fp8", peers=True),
-        *_cases(4096, 14336, (1, 16), "int4 affine", "int4 in 64s"),
-        *_cases(4096, 14336, (16,), "nf4", "mxfp4", "nvfp4", "int8 x int8", "fp8 x fp8"),
+        *(case for shape in _SHAPES for case in _cases(*shape, (1, 16), *_INT4, peers=True)),
+        *_cases(4096, 14336, (128,), *_INT4, peers=True),
+        *_cases(4096, 14336, (1, 16), "int8", "fp8", peers=True),
+        *_cases(4096, 14336, (16,), "nf4", "mxfp4", "nvfp4", peers=True),
+        *_cases(4096, 14336, (4096,), *(work for work in WEIGHTS if " x " in work), peers=True),
+        *_cases(4096, 14336, (16,), "int8 x int8", "fp8 x fp8"),
         *_cases(4096, 14336, (16, 4096), "int4 transposed"),
-        *_cases(4096, 14336, (128,), "int4", peers=True),
         *_cases(4096, 14336, (13, 256, 4096, 8192), "int4", "int8"),
-        *_cases(4096, 14336, (4096,), "int8 x int8", "fp8 x fp8", peers=True),
-        *_cases(4096, 14336, (4096,), "int8 x int8 alone", "fp8 x fp8 alone", peers=True),
-        *_cases(4096, 14336, (4096,), "fp8 x fp8 fast"),
-        *_cases(4096, 14336, (4096,), "fp8 x fp8 fast alone", peers=True),
-        *_cases(14336, 4096, (1, 16), "int4", "int8", peers=True),
-        *_cases(14336, 4096, (16,), "int4 affine"),
+        *_cases(14336, 4096, (1, 16), "int8", peers=True),
         *_cases(14336, 4096, (256, 384, 640), "int4", "int8"),
-        *_cases(4096, 4096, (1, 16, 640), "int4", "int8"),
-        *_cases(8192, 28672, (1, 16), "int4"),
+        *_cases(4096, 4096, (1, 16), "int8"),
+        *_cases(4096, 4096, (640,), "int4", "int8"),
         *_cases(8192, 28672, (2048,), "int4", "int8"),
         # No rule was fitted to these.
         *_cases(4096, 4096, (100, 1500), "int4", "int8"),

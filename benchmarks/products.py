@@ -45,32 +45,13 @@ def prepare(case: Case) -> Timers:
     if case.m == 1:
         words = jax.lax.bitcast_convert_type(q.packed.reshape(-1, 2048, 4), jnp.int32)
         timers["floor"] = gpu_timer(lambda words: words.sum(1), words)
-    if case.with_peers and "alone" not in case.work and runner.has("qwix"):
-        layouts = [prepare_qwix(x, *layout, scheme, on_the_fly) for layout in ((w, 0), (w.T, 1))]
-        timers["Qwix"] = lambda: min(timer() for timer in layouts)
+    qwix_does_it = "alone" not in case.work and "fast" not in case.work
+    if case.with_peers and qwix_does_it and runner.has("qwix"):
+        import qwix_peer
+
+        if timer := runner.attempt(lambda: qwix_peer.prepare(case, x, w)):
+            timers["Qwix"] = timer
     return timers
-
-
-def prepare_qwix(
-    x: jax.Array, w: jax.Array, contracted: int, scheme: jq.Scheme, on_the_fly: bool
-) -> Any:
-    import qwix
-
-    group, qtype = (scheme.block or (None,))[0], jnp.dtype(str(scheme.format))
-    tiled = {contracted: group} if group else {}
-    q = qwix.quantize(w, qtype, channelwise_axes=[1 - contracted], tiled_axes=tiled)
-
-    @jax.jit
-    def product(x: jax.Array, q: Any) -> jax.Array:
-        left = qwix.quantize(x, qtype, channelwise_axes=[0]) if on_the_fly else x
-        return qwix.dot_general(left, q, (((1,), (contracted,)), ((), ())))
-
-    values = jnp.moveaxis(qwix.dequantize(q), contracted, 0)[:, -256:]
-    reference = testing.oracle.matmul(x[-32:], values)
-    testing.assert_product(
-        product(x, q)[-32:, -256:], reference, tolerance=5e-2 if on_the_fly else 1e-2
-    )
-    return gpu_timer(product, x, q)
 
 
 def prepare_torch(case: Case) -> Timers:
@@ -82,7 +63,8 @@ def prepare_torch(case: Case) -> Timers:
 def plot(results: dict[Case, Results], path: Path) -> None:
     from matplotlib.figure import Figure
 
-    cases = [c for c in results if c.with_peers and c.k == 4096 and "alone" not in c.work]
+    works = ("int4", "int8", "fp8", "int8 x int8", "fp8 x fp8")
+    cases = [c for c in results if c.with_peers and c[:2] == (4096, 14336) and c.work in works]
     figure = Figure(figsize=(9, 3.8), layout="constrained")
     axes = figure.subplots()
     for i, name in enumerate(("jaxquant", *PEERS)):
@@ -112,7 +94,7 @@ def main() -> None:
     base = dict(zip(sizes, measured[len(cases) :], strict=True))
     results = {c: r | base[c[:3]] for c, r in sorted(zip(cases, measured, strict=False)) if r}
     if runner.has("torch"):
-        cases = [c for c in results if c.with_peers and (c.work == "int4" or "alone" in c.work)]
+        cases = [c for c in results if c.with_peers and c.work not in ("nf4", "fp8 x fp8")]
         jobs = [functools.partial(prepare_torch, case) for case in cases]
         for case, peers in zip(cases, runner.run(jobs, options.workers), strict=True):
             results[case] |= peers

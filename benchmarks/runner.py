@@ -59,10 +59,10 @@ def _work(
 ) -> None:
     for start in range(0, len(jobs), workers):
         index = start + first
-        timers = _attempt(jobs[index]) if index < len(jobs) else {}
+        timers = attempt(jobs[index]) if index < len(jobs) else {}
         barrier.wait()
         with lock:
-            results = {name: _attempt(timer) or None for name, timer in timers.items()}
+            results = {name: attempt(timer) or None for name, timer in timers.items()}
         if index < len(jobs):
             print(
                 f"{index + 1}/{len(jobs)}",
@@ -76,7 +76,8 @@ def _work(
         barrier.wait()
 
 
-def _attempt(fn: Callable[[], Any]) -> Any:
+def attempt(fn: Callable[[], Any]) -> Any:
+    """What `fn` returns. If it fails, that is printed, and the result is empty."""
     try:
         return fn()
     except Exception:
