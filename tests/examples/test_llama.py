@@ -8,6 +8,8 @@ from flax import nnx
 from llama import Config, Generator, Llama, Rope
 from llama_checkpoint import load_config, load_model
 
+import jaxquant as jq
+
 TOKENS = np.arange(24, dtype=np.int32).reshape(2, 12) * 5
 LLAMA3 = {
     "rope_type": "llama3",
@@ -125,3 +127,26 @@ def test_parameter_paths(checkpoint):
     state = nnx.to_flat_state(nnx.state(load_model(checkpoint())))
     paths = {"/".join(map(str, path)) for path, _ in state}
     assert {"embed_tokens/embedding", "layers/0/self_attn/q_proj/kernel", "lm_head/kernel"} < paths
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("recipe", ["w4a16", "w8a16"])
+def test_scanned_decoding_copies_no_weight(recipe):
+    config = Config(
+        vocab_size=8192,
+        hidden_size=4096,
+        intermediate_size=14336,
+        num_hidden_layers=4,
+        num_attention_heads=32,
+        num_key_value_heads=8,
+        head_dim=128,
+    )
+
+    def build():
+        model = Llama(config, dtype=jnp.bfloat16, scan=True, rngs=nnx.Rngs(0))
+        return jq.nnx.quantize_model(model, recipe), model.empty_cache(1, 16)
+
+    model, cache = nnx.eval_shape(build)
+    compiled = extend.lower(model, TOKENS[:1, :1], cache).compile()
+    smallest_codes = 4096 * 8 * 128 // 2  # One layer's keys, in 4 bits.
+    assert compiled.memory_analysis().temp_size_in_bytes < smallest_codes
