@@ -53,10 +53,10 @@ CASES = sorted(
         *_cases(14336, 4096, (1, 16), "int8", peers=True),
         *_cases(14336, 4096, (256, 384, 640), "int4", "int8"),
         *_cases(4096, 4096, (1, 16), "int8"),
-        *_cases(4096, 4096, (640,), "int4", "int8"),
+        *_cases(4096, 4096, (100, 640), "int4", "int8"),
         *_cases(8192, 28672, (2048,), "int4", "int8"),
         # No rule was fitted to these.
-        *_cases(4096, 4096, (100, 1900), "int4", "int8"),
+        *_cases(4096, 4096, (1900,), "int4", "int8"),
         *_cases(14336, 4096, (5000,), "int4", "int8"),
         *_cases(5120, 13824, (4,), "int4 affine"),
         *_cases(18944, 3584, (1,), "int4 affine", "int8"),

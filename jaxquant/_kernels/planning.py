@@ -162,16 +162,9 @@ def _stages(problem: Problem, plan: Plan) -> int:
 
 
 def _cycles(problem: Problem, plan: Plan) -> float:
-    """An estimate, with constants fitted to timings on an H100."""
+    """An estimate, with constants fitted to timings on an H100 and an H200."""
     warpgroups = plan.row_warpgroups * plan.k_warpgroups
-    # For 64 by 64 codes, on a busy multiprocessor, and in a warpgroup that has one to itself.
-    busy = max(125, 45 + 2 * plan.tokens) + (40 if plan.tokens < 160 else 15) * (problem.bits == 8)
-    per_tile = max(busy, (busy + 160) / warpgroups)
-    compute = per_tile * plan.row_warpgroups * plan.tile_k / 64
-    # A shallow pipeline leaves the memory's latency bare.
-    in_flight = max(plan.stages - plan.k_warpgroups * plan.unroll, 1)
-    waiting = 2200 / in_flight if plan.tokens > 32 else 0
-    step = max(compute, _stage_bytes(problem, plan) / 40, min(waiting, 1.2 * compute))
+    step = _stage_cycles(problem, plan)
     adding = 1500 + (5 if plan.swaps else 20) * plan.tokens
     fixed = 4000 + 12 * plan.tokens + 100 * warpgroups + adding * (plan.split - 1)
     # Scales that do not travel with their codes make a last, partial tile cost another kernel.
@@ -181,4 +174,22 @@ def _cycles(problem: Problem, plan: Plan) -> float:
         each = 1000 + 10 * plan.tokens + step * plan.steps(problem.k)
         return fixed + 4000 + 12 * plan.tokens + 1.04 * tiles * each
     blocks = math.ceil(problem.n / plan.rows) * math.ceil(problem.m / plan.tokens) * plan.split
-    return math.ceil(blocks / problem.cores) * (fixed + step * plan.steps(problem.k))
+    waves = math.ceil(blocks / problem.cores)
+    one_wave = waves == 1 and problem.alone
+    if one_wave and warpgroups == 1 and 64 < plan.tokens <= 304 and not plan.scale_sums:
+        # One warpgroup decodes while its own long multiplication runs, and has few sums to store.
+        step = (200 + 1.6 * plan.tokens + 20 * (problem.bits == 8)) * plan.tile_k / 64
+        fixed -= 9 * plan.tokens
+    return waves * (fixed + step * plan.steps(problem.k))
+
+
+def _stage_cycles(problem: Problem, plan: Plan) -> float:
+    # For 64 by 64 codes, on a busy multiprocessor, and in a warpgroup that has one to itself.
+    busy = max(125, 80 + 1.75 * plan.tokens, 45 + 2 * plan.tokens)
+    busy += (40 if plan.tokens < 160 else 15) * (problem.bits == 8)
+    per_tile = max(busy, (busy + 160) / (plan.row_warpgroups * plan.k_warpgroups))
+    compute = per_tile * plan.row_warpgroups * plan.tile_k / 64
+    # A shallow pipeline leaves the memory's latency bare.
+    in_flight = max(plan.stages - plan.k_warpgroups * plan.unroll, 1)
+    waiting = 2200 / in_flight if plan.tokens > 32 else 0
+    return max(compute, _stage_bytes(problem, plan) / 40, min(waiting, 1.2 * compute))

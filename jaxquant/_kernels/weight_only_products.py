@@ -81,17 +81,18 @@ def multiply(
         x, row_scale = _as_float16(x)
         y = multiply(groups_first, np.dtype(np.float32), interpret, x, weight, experts, plan)
         return (y * row_scale).astype(dtype)
-    plan = plan or planning.plan(problem)
+    single = plan or planning.plan(problem)
+    # Under vmap, all entries share the multiprocessors, and their teams would share semaphores.
+    mapped = plan or planning.plan(dataclasses.replace(problem, alone=False))
 
     def launch(plan: planning.Plan, *arrays: Any) -> jax.Array:
         kernel = Kernel(problem, plan, rows.format, groups_first, dtype, interpret)
         return weight_only.multiply(kernel, *arrays)
 
-    if not plan.teams:
-        return launch(plan, *arrays, experts)
-    # Under vmap, the teams of all entries would share their semaphores.
-    tiled = functools.partial(launch, planning.plan(dataclasses.replace(problem, alone=False)))
-    return batching.unless_mapped(functools.partial(launch, plan), tiled)(*arrays, experts)
+    if single == mapped:
+        return launch(single, *arrays, experts)
+    launches = (functools.partial(launch, own) for own in (single, mapped))
+    return batching.unless_mapped(*launches)(*arrays, experts)
 
 
 def _as_float16(x: jax.Array) -> tuple[jax.Array, jax.Array]:

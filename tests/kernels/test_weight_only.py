@@ -68,6 +68,8 @@ def test_sizes_that_do_not_divide(mode, m, k, n, fmt, group, options):
         (35, 512, 128, planning.Plan(48, 4, 1, 2, 128, 2, True)),
         (264, 320, 64, planning.Plan(264, 2, 1, 1, 64, 4, False)),
         (419, 448, None, planning.Plan(280, 2, 1, 2, 64, 3, False)),
+        (100, 896, 128, planning.Plan(112, 1, 1, 2, 128, 3, False)),
+        (270, 320, 64, planning.Plan(272, 1, 1, 1, 64, 4, False)),
     ],
 )
 def test_each_way_to_divide_the_work(mode, monkeypatch, m, k, group, plan):
@@ -235,6 +237,18 @@ def test_teams_do_not_run_under_vmap():
     assert not semaphores.search(lowered(jax.vmap(jq.matmul, (None, 0)), x, two))
 
 
+@pytest.mark.parametrize(
+    ("fn", "batch", "threads"),
+    [(jq.matmul, (), 2), (jq.matmul, (8,), 3), (jax.vmap(jq.matmul), (8,), 3)],
+)
+def test_a_batch_of_weights_is_not_planned_as_one_short_product(fn, batch, threads):
+    x, w = (jax.ShapeDtypeStruct((*batch, rows, 4096), BF16) for rows in (512, 4096))
+    q = jax.eval_shape(lambda w: jq.quantize(w, jq.Scheme("int4", (128, 1))), w)
+    with jq.implementation("pallas"):
+        text = str(jax.make_jaxpr(fn)(x, q))
+    assert set(re.findall(r"num_threads=(\d+)", text)) == {str(threads)}
+
+
 def test_vmap_folds_activations_into_one_call():
     x, q = operands(3, 64, 64)
     text = lowered(jax.vmap(jax.vmap(lambda x: x @ q)), np.broadcast_to(x, (2, 4, 3, 64)))
@@ -315,6 +329,19 @@ def test_long_rows_are_streamed_in_long_stages(m):
 def test_a_narrow_weight_is_spread_over_the_multiprocessors(m, n):
     plan = planning.plan(planning.Problem(m, n, 2048, 4, 128, False, False, 2, 132))
     assert math.ceil(m / plan.tokens) * math.ceil(n / plan.rows) * plan.split == 128
+
+
+@pytest.mark.parametrize(("m", "split"), [(112, 2), (200, 2), (256, 2), (512, 1), (530, 1)])
+def test_a_short_product_takes_one_warpgroup_with_many_tokens(m, split):
+    plan = planning.plan(planning.Problem(m, 4096, 4096, 8, 4096, False, False, 2, 132))
+    assert (plan.rows, plan.k_warpgroups, plan.split) == (64, 1, split)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("m", [200, 299, 530])
+@pytest.mark.parametrize(("fmt", "group", "scale_dtype", "dtype"), OTHER_FORMATS)
+def test_other_formats_at_hundreds_of_tokens(m, fmt, group, scale_dtype, dtype):
+    check_matmul("pallas", *operands(m, 4096, 4096, fmt, group, dtype, scale_dtype=scale_dtype))
 
 
 @pytest.mark.gpu
