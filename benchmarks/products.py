@@ -65,7 +65,8 @@ def plot(results: dict[Case, Results], path: Path) -> None:
 
     works = ("int4", "int8", "fp8", "int8 x int8", "fp8 x fp8")
     cases = [c for c in results if c.with_peers and c[:2] == (4096, 14336) and c.work in works]
-    figure = Figure(figsize=(9, 3.8), layout="constrained")
+    cases = [c for c in cases if c.m in (1, 16, 128, 4096)]
+    figure = Figure(figsize=(11.5, 4.2), layout="constrained")
     axes = figure.subplots()
     for i, name in enumerate(("jaxquant", *PEERS)):
         shown = [(j, results[c]) for j, c in enumerate(cases) if results[c].get(name)]
