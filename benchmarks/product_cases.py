@@ -42,11 +42,10 @@ _SHAPES = (4096, 4096), (4096, 14336), (14336, 4096), (8192, 28672)
 _INT4 = "int4", "int4 affine", "int4 in 64s"
 CASES = sorted(
     [
-        *(case for shape in _SHAPES for case in _cases(*shape, (1, 16), *_INT4, peers=True)),
+        *(c for shape in _SHAPES for c in _cases(*shape, (1, 16), *_INT4, "int8", peers=True)),
         *_cases(4096, 14336, (128,), *_INT4, peers=True),
-        *(case for shape in _SHAPES for case in _cases(*shape, (1, 16), "int8", peers=True)),
-        *_cases(4096, 14336, (2,), "int8", peers=True),
-        *_cases(4096, 14336, (1, 2, 16), "fp8", peers=True),
+        *_cases(4096, 14336, (1, 16), "fp8", peers=True),
+        *_cases(4096, 14336, (2,), "int8", "fp8", peers=True),
         *_cases(4096, 14336, (16,), "nf4", "mxfp4", "nvfp4", peers=True),
         *_cases(4096, 14336, (4096,), *(work for work in WEIGHTS if " x " in work), peers=True),
         *_cases(4096, 14336, (16,), "int8 x int8", "fp8 x fp8", peers=True),
