@@ -1,5 +1,6 @@
 """The ends of a kernel that computes `weight @ x.T`: x's way in, and the result's way out."""
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -76,9 +77,18 @@ def write(
     y: Any, token: Any, column: Any, tokens: int, own: Any, values: Callable[[slice], jax.Array]
 ) -> None:
     """Transpose 64 rows of `values`, a few tokens at a time, through the buffers `own`."""
+    for write_piece in pieces(y, token, column, tokens, own, values):
+        write_piece()
+
+
+def pieces(
+    y: Any, token: Any, column: Any, tokens: int, own: Any, values: Callable[[slice], jax.Array]
+) -> list[Callable[[], None]]:
+    """The steps of `write`, to be called in order."""
     count, size = own.shape[:2]
     starts = range(0, tokens, size)
-    for i, start in enumerate(starts):
+
+    def write_piece(i: int, start: int) -> None:
         # Only the buffer that was filled last, in this call or the one before, may still be in use.
         in_flight = count - 1 if i or len(starts) % count == 0 else 0
         plgpu.wait_smem_to_gmem(in_flight, wait_read_only=True)
@@ -87,3 +97,5 @@ def write(
         store_transposed(tile, values(slice(start, start + rows)).astype(tile.dtype))
         plgpu.commit_smem()
         plgpu.copy_smem_to_gmem(tile, y.at[pl.ds(token + start, rows), pl.ds(column, 64)])
+
+    return [functools.partial(write_piece, *piece) for piece in enumerate(starts)]

@@ -35,6 +35,7 @@ TILE_K = 128
 # The tokens of a tile for which a warpgroup has registers: for one sum, for a total beside it, and
 # for both and the scales of each run.
 ONE_SUM, TWO_SUMS, SCALED_SUMS = 256, 208, 128
+_PIECE = 64  # The tokens of a result that are stored between two steps.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -73,6 +74,18 @@ class Kernel:
         return self.tokens > SCALED_SUMS and self.run < self.steps
 
     @property
+    def store_interval(self) -> int:
+        """The steps between two pieces of a result that is stored while the next is multiplied.
+
+        It waits in registers, which only 16-bit values beside one sum leave room for. If this is 0,
+        each tile is stored before the next begins.
+        """
+        has_room = self.out_dtype.itemsize == 2 and self.run == self.steps and not self.scale_runs
+        if not has_room or self.tokens <= SCALED_SUMS or math.prod(self.tiles) == self.workers:
+            return 0
+        return min(self.steps // pl.cdiv(self.tokens, _PIECE), 3)
+
+    @property
     def peers(self) -> int:
         """The blocks of a cluster, which lie side by side and read x from the L2 cache as one."""
         paired = pl.cdiv(self.n, self.rows) % 2 == self.cores % 2 == 0
@@ -84,6 +97,11 @@ class Kernel:
         return pl.cdiv(self.n, self.rows * self.peers), pl.cdiv(self.m, self.tokens)
 
     @property
+    def band(self) -> int:
+        """The tiles of x that stay in L2 while the weight passes. A narrow last band is slow."""
+        return pl.cdiv(self.tiles[1], max(self.tiles[1] // 8, 1))
+
+    @property
     def workers(self) -> int:
         return min(math.prod(self.tiles), self.cores // self.peers)
 
@@ -91,6 +109,8 @@ class Kernel:
     def result_buffers(self) -> tuple[int, ...]:
         if self.takes_turns:
             return self.sides, 1, self.tokens, 64
+        if self.store_interval:
+            return self.sides, 1, _PIECE, 64
         return edges.buffer_shape(self.sides, self.tokens)
 
     @property
@@ -160,7 +180,8 @@ def multiply(
             "token_tiles": [plgpu.SMEM((stages, kernel.token_width), p.dtype) for p in per_token],
             "channel_tiles": [plgpu.SMEM((stages, kernel.rows), p.dtype) for p in per_channel],
             "y_tiles": edges.buffers(kernel.result_buffers, kernel.out_dtype),
-            "filled": plgpu.Barrier(num_arrivals=2 + 2 * len(per_token), num_barriers=stages),
+            "filled": plgpu.Barrier(num_arrivals=2, num_barriers=stages),
+            "scales_filled": plgpu.Barrier(num_arrivals=2 * len(per_token), num_barriers=stages),
             "emptied": emptied(num_arrivals=kernel.sides, num_barriers=stages),
             "turns": plgpu.Barrier(num_barriers=kernel.sides),
         },
@@ -220,7 +241,10 @@ class _Block:
                 plgpu.set_max_registers(registers[1], action="increase")
             if self.kernel.takes_turns:
                 pl.when(self.side == self.kernel.sides - 1)(self.pass_turn)
-            pl.loop(np.int32(0), self.rounds)(self.compute_tile)
+            if self.kernel.store_interval:
+                self.compute_overlapping_tiles()
+            else:
+                pl.loop(np.int32(0), self.rounds)(self.compute_tile)
             if self.kernel.takes_turns:
                 pl.when(self.side == 0)(self.await_turn)
             plgpu.wait_smem_to_gmem(0)
@@ -229,7 +253,7 @@ class _Block:
         """The first row of the weight and of x. Tiles that run together share both in L2."""
         kernel, tile = self.kernel, index * self.kernel.workers + self.worker
         row, token = (
-            plgpu.planar_snake(tile, kernel.tiles, 1, 8)
+            plgpu.planar_snake(tile, kernel.tiles, 1, kernel.band)
             if kernel.tiles[1] > 1
             else (tile, 0 * tile)
         )
@@ -256,6 +280,7 @@ class _Block:
 
     def fetch_tile(self, index: jax.Array) -> None:
         kernel, shared, (row, token) = self.kernel, self.shared, self.corner(index)
+        period = kernel.run if kernel.scale_runs else kernel.steps
 
         @pl.loop(np.int32(0), np.int32(kernel.steps))
         def _(i: jax.Array) -> None:
@@ -266,16 +291,30 @@ class _Block:
             copy(self.weight.at[pl.ds(row, kernel.rows), columns], shared["weight_tiles"].at[slot])
             x, peers = self.x.at[pl.ds(token, kernel.tokens), columns], kernel.peers > 1
             copy(x, shared["x_tiles"].at[slot], collective_axes="peer" if peers else None)
-            for sources, tiles, first in (
-                (self.per_token, shared["token_tiles"], token),
-                (self.per_channel, shared["channel_tiles"], row),
-            ):
-                for source, tile in zip(sources, tiles, strict=True):
-                    run = divmod_by(i, kernel.run)[:1] * (len(source.shape) - 1)
-                    copy(source.at[*run, pl.ds(first, tile.shape[1])], tile.at[slot])
+            run, place = divmod_by(i, period)
+            pl.when(place == period - 1)(lambda: self.fetch_scales(slot, run, row, token))
 
-    def sum_run(self, first: jax.Array) -> jax.Array:
-        """One run's sum. Its last stage is kept, for the scales in it."""
+    def fetch_scales(
+        self, slot: jax.Array, run: jax.Array, row: jax.Array, token: jax.Array
+    ) -> None:
+        """They come with the last stage of the sum that they scale."""
+        for sources, tiles, first in (
+            (self.per_token, self.shared["token_tiles"], token),
+            (self.per_channel, self.shared["channel_tiles"], row),
+        ):
+            for source, tile in zip(sources, tiles, strict=True):
+                window = source.at[*[run] * (len(source.shape) - 1), pl.ds(first, tile.shape[1])]
+                plgpu.copy_gmem_to_smem(
+                    window, tile.at[slot], self.shared["scales_filled"].at[slot]
+                )
+
+    def sum_run(
+        self, first: jax.Array, meanwhile: Callable[[jax.Array], None] | None = None
+    ) -> jax.Array:
+        """One run's sum. Its last stage is kept, for the scales in it.
+
+        `meanwhile` is given each step of the run, while the tensor core is busy with that.
+        """
         shared, dtype = self.shared, jnp.int32 if self.x.dtype == jnp.int8 else jnp.float32
 
         def accumulate(accumulator: Any) -> jax.Array:
@@ -287,11 +326,13 @@ class _Block:
                 slot = self.slot(first + i)
                 plgpu.barrier_wait(shared["filled"].at[slot])
                 weight = shared["weight_tiles"].at[slot, pl.ds(64 * self.side, 64)]
-                plgpu.wgmma(accumulator, weight, shared["x_tiles"].at[slot].T)
-                if self.kernel.takes_turns:
+                if self.kernel.takes_turns:  # Early, so that the other is in time to follow on.
                     pl.when(i == self.kernel.run - 1)(self.pass_turn)
+                plgpu.wgmma(accumulator, weight, shared["x_tiles"].at[slot].T)
                 plgpu.wgmma_wait(1)
                 pl.when(i > 0)(lambda: self.release(first + i - 1))
+                if meanwhile:
+                    meanwhile(i)
 
             return accumulator[...]
 
@@ -300,6 +341,7 @@ class _Block:
     def scaler(self, step: jax.Array) -> Callable[[jax.Array, int], jax.Array]:
         """Takes the offsets off a sum for the tokens from some first one, and scales it."""
         slot, rows = self.slot(step), pl.ds(64 * self.side, 64)
+        plgpu.barrier_wait(self.shared["scales_filled"].at[slot])
         channels = [load(tile.at[slot, rows], ROWS) for tile in self.shared["channel_tiles"]]
 
         def scaled(sums: jax.Array, first: int) -> jax.Array:
@@ -335,11 +377,45 @@ class _Block:
             return self.store(index, lambda tokens: total[:, tokens])
         total = lax.fori_loop(np.int32(0), np.int32(runs - 1), add, zeros) if runs > 1 else None
         sums = self.sum_run(first + (runs - 1) * kernel.run)
+        # In a tile of more steps than stages, the next scales come after this store in any case.
+        if released := kernel.steps > self.stages:
+            self.release(last)
         sums = sums if total is None else total + sums
         scaled = self.scaler(last)
         self.store(index, lambda tokens: scaled(sums[:, tokens], tokens.start))
-        self.release(last)
+        if not released:
+            self.release(last)
+
+    def compute_overlapping_tiles(self) -> None:
+        """Each tile's result is stored between the steps of the next."""
+        kernel, interval = self.kernel, self.kernel.store_interval
+
+        def compute(index: jax.Array, previous: jax.Array) -> jax.Array:
+            pieces = self.pieces(jnp.maximum(index - 1, 0), lambda tokens: previous[:, tokens])
+
+            def store_piece(i: jax.Array) -> None:
+                @pl.when((index > 0) & (i < interval * len(pieces)))
+                def _() -> None:
+                    for j, piece in enumerate(pieces):
+                        pl.when(i == interval * (j + 1) - 1)(piece)
+
+            first, last = index * kernel.steps, (index + 1) * kernel.steps - 1
+            sums = self.sum_run(first, store_piece)
+            result = self.scaler(last)(sums, 0).astype(kernel.out_dtype)
+            plgpu.commit_smem()  # Orders the reads of scales before the copy engine's writes.
+            self.release(last)
+            return result
+
+        nothing = plgpu.layout_cast(jnp.zeros(self.shape, kernel.out_dtype), MATRIX)
+        result = lax.fori_loop(np.int32(0), self.rounds, compute, nothing)
+        self.store(self.rounds - 1, lambda tokens: result[:, tokens])
+
+    def pieces(
+        self, index: jax.Array, values: Callable[[slice], jax.Array]
+    ) -> list[Callable[[], None]]:
+        (row, token), own = self.corner(index), self.shared["y_tiles"].at[self.side]
+        return edges.pieces(self.y, token, row + 64 * self.side, self.kernel.tokens, own, values)
 
     def store(self, index: jax.Array, values: Callable[[slice], jax.Array]) -> None:
-        (row, token), own = self.corner(index), self.shared["y_tiles"].at[self.side]
-        edges.write(self.y, token, row + 64 * self.side, self.kernel.tokens, own, values)
+        for piece in self.pieces(index, values):
+            piece()

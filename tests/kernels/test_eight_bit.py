@@ -49,6 +49,15 @@ def test_scales_and_offsets(mode, m, k, n, left, right, dtype):
     check(mode, m, k, n, left, right, dtype)
 
 
+@pytest.fixture
+def kernels(monkeypatch):
+    """The kernels that are launched, on a GPU of two multiprocessors."""
+    launched, multiply = [], eight_bit.multiply
+    monkeypatch.setattr(device, "cores", lambda: 2)
+    monkeypatch.setattr(eight_bit, "multiply", lambda *a: launched.append(a[0]) or multiply(*a))
+    return launched
+
+
 @every_mode
 @pytest.mark.parametrize(
     ("m", "n", "fmt", "precision", "peers", "takes_turns"),
@@ -61,14 +70,35 @@ def test_scales_and_offsets(mode, m, k, n, left, right, dtype):
     ],
 )
 def test_blocks_take_several_large_tiles_each(
-    mode, monkeypatch, m, n, fmt, precision, peers, takes_turns
+    mode, kernels, m, n, fmt, precision, peers, takes_turns
 ):
-    kernels, multiply = [], eight_bit.multiply
-    monkeypatch.setattr(device, "cores", lambda: 2)
-    monkeypatch.setattr(eight_bit, "multiply", lambda *a: kernels.append(a[0]) or multiply(*a))
     schemes = jq.Scheme(fmt, TOKEN), jq.Scheme(fmt, CHANNEL)
     check(mode, m, 512, n, *schemes, BF16, "normal", precision=precision)
     assert {(kernel.peers, kernel.takes_turns) for kernel in kernels} == {(peers, takes_turns)}
+
+
+@every_mode
+@pytest.mark.parametrize(
+    ("m", "k", "n", "fmt", "dtype", "interval"),
+    [
+        (750, 1664, 256, "int8", BF16, 3),
+        (430, 512, 376, "uint8", F16, 1),
+        (300, 768, 200, "int8", BF16, 2),
+        (500, 384, 256, "int8", BF16, 0),
+        (500, 640, 256, "int8", F32, 0),
+        (600, 1280, 256, E4M3, BF16, 0),
+    ],
+)
+def test_a_tile_is_stored_while_the_next_one_begins(mode, kernels, m, k, n, fmt, dtype, interval):
+    check(mode, m, k, n, jq.Scheme(fmt, TOKEN), jq.Scheme(fmt, CHANNEL), dtype, "normal")
+    assert {kernel.store_interval for kernel in kernels} == {interval}
+
+
+@running_modes
+@pytest.mark.parametrize(("m", "tiles", "band"), [(4600, 18, 9), (4800, 19, 10)])
+def test_bands_of_tiles_cover_the_result(mode, kernels, m, tiles, band):
+    check(mode, m, 64, 768, jq.Scheme("int8", TOKEN), jq.Scheme("int8", CHANNEL), F32, "normal")
+    assert {(kernel.tiles[1], kernel.band) for kernel in kernels} == {(tiles, band)}
 
 
 @running_modes
