@@ -96,6 +96,7 @@ def main() -> None:
     results = {c: r | base[c[:3]] for c, r in sorted(zip(cases, measured, strict=False)) if r}
     if runner.has("torch"):
         cases = [c for c in results if c.with_peers and c.work not in ("nf4", "fp8 x fp8")]
+        cases.sort(key=lambda case: -case.m)  # GemLite takes longest to tune for many tokens.
         jobs = [functools.partial(prepare_torch, case) for case in cases]
         for case, peers in zip(cases, runner.run(jobs, options.workers), strict=True):
             results[case] |= peers

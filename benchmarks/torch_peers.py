@@ -40,6 +40,7 @@ def prepare(case: Case) -> Timers:
     size = case.k * case.n // (1 if case.work.startswith(("int8", "fp8")) else 2)
     # A peer that rounds x by itself is held to the product of the x that it was given.
     tolerance = 5e-2 if both and "alone" not in case.work else 2e-2
+    torch.cuda.empty_cache()  # The other jobs need the memory.
     return {
         name: functools.partial(_fastest, products, reference, tolerance, size)
         for name, products in peers.items()
