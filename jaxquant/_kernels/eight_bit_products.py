@@ -10,7 +10,14 @@ from jax import lax
 
 from jaxquant._contraction import Contraction
 from jaxquant._kernels import batching, device, eight_bit
-from jaxquant._kernels.eight_bit import TILE_K
+from jaxquant._kernels.eight_bit_planning import (
+    ONE_SUM,
+    SCALED_SUMS,
+    TILE_K,
+    TWO_SUMS,
+    Kernel,
+    choose_tiles,
+)
 from jaxquant._parts import Parts
 from jaxquant._rows import Rows, rows_of, run_block
 
@@ -82,11 +89,11 @@ def _multiply(dtype: np.dtype, interpret: bool, fast: bool, x: Rows, weight: Row
         per_channel.append(per_run(b_zero, weight))
 
     if scale_runs or run < min(steps, 2):
-        most_tokens = eight_bit.SCALED_SUMS
+        most_tokens = SCALED_SUMS
     else:
-        most_tokens = eight_bit.TWO_SUMS if run < steps else eight_bit.ONE_SUM
-    tiles = eight_bit.choose_tiles(m, n, most_tokens, device.cores())
-    kernel = eight_bit.Kernel(m, n, k, run, scale_runs, *tiles, device.cores(), dtype, interpret)
+        most_tokens = TWO_SUMS if run < steps else ONE_SUM
+    tiles = choose_tiles(m, n, most_tokens, device.cores())
+    kernel = Kernel(m, n, k, run, scale_runs, *tiles, device.cores(), dtype, interpret)
     return eight_bit.multiply(kernel, a, b, per_token, per_channel)
 
 

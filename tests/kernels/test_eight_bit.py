@@ -97,7 +97,7 @@ def test_a_tile_is_stored_while_the_next_one_begins(mode, kernels, m, k, n, fmt,
 @running_modes
 @pytest.mark.parametrize(("m", "tiles", "band"), [(4600, 18, 9), (4800, 19, 10)])
 def test_bands_of_tiles_cover_the_result(mode, kernels, m, tiles, band):
-    check(mode, m, 64, 768, jq.Scheme("int8", TOKEN), jq.Scheme("int8", CHANNEL), F32, "normal")
+    check(mode, m, 64, 384, jq.Scheme("int8", TOKEN), jq.Scheme("int8", CHANNEL), F32, "normal")
     assert {(kernel.tiles[1], kernel.band) for kernel in kernels} == {(tiles, band)}
 
 
