@@ -135,11 +135,15 @@ class _Block:
     def corner(self, index: jax.Array) -> tuple[jax.Array, jax.Array]:
         """The first row of the weight and of x. Tiles that run together share both in L2."""
         kernel, tile = self.kernel, index * self.kernel.workers + self.worker
-        row, token = (
-            plgpu.planar_snake(tile, kernel.tiles, 1, kernel.band)
-            if kernel.tiles[1] > 1
-            else (tile, 0 * tile)
-        )
+        # Not `plgpu.planar_snake`, which can divide by zero where every band is full.
+        (rows, tokens), width = kernel.tiles, kernel.band
+        band, place = divmod_by(tile, rows * width)
+        if tokens % width:
+            own_width = jnp.minimum(width, tokens - band * width)
+            row, token = lax.div(place, own_width), lax.rem(place, own_width)
+        else:
+            row, token = divmod_by(place, width)
+        row, token = lax.select(band & 1 == 0, row, rows - 1 - row), band * width + token
         if kernel.peers > 1:
             row = row * kernel.peers + lax.axis_index("peer")
         return row * kernel.rows, token * kernel.tokens
@@ -180,7 +184,7 @@ class _Block:
     def fetch_scales(
         self, slot: jax.Array, run: jax.Array, row: jax.Array, token: jax.Array
     ) -> None:
-        """They come with the last stage of the sum that they scale."""
+        """Scales and the offsets' factors come with the last stage of their sum."""
         for sources, tiles, first in (
             (self.per_token, self.shared["token_tiles"], token),
             (self.per_channel, self.shared["channel_tiles"], row),
@@ -194,9 +198,9 @@ class _Block:
     def sum_run(
         self, first: jax.Array, meanwhile: Callable[[jax.Array], None] | None = None
     ) -> jax.Array:
-        """One run's sum. Its last stage is kept, for the scales in it.
+        """One run's sum. The caller releases its last stage, which holds the scales.
 
-        `meanwhile` is given each step of the run, while the tensor core is busy with that.
+        `meanwhile` is called with each step's number, while the tensor core multiplies that step.
         """
         shared, dtype = self.shared, jnp.int32 if self.x.dtype == jnp.int8 else jnp.float32
 
@@ -260,7 +264,7 @@ class _Block:
             return self.store(index, lambda tokens: total[:, tokens])
         total = lax.fori_loop(np.int32(0), np.int32(runs - 1), add, zeros) if runs > 1 else None
         sums = self.sum_run(first + (runs - 1) * kernel.run)
-        # In a tile of more steps than stages, the next scales come after this store in any case.
+        # With more steps than stages, new scales wait for a release that follows this store.
         if released := kernel.steps > self.stages:
             self.release(last)
         sums = sums if total is None else total + sums

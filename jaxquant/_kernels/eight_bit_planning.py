@@ -55,8 +55,8 @@ class Kernel:
     def store_interval(self) -> int:
         """The steps between two pieces of a result that is stored while the next is multiplied.
 
-        It waits in registers, which only 16-bit values beside one sum leave room for. If this is 0,
-        each tile is stored before the next begins.
+        The result waits in registers, which have room for 16-bit values beside one sum, at most.
+        If this is 0, each tile is stored before the next begins.
         """
         has_room = self.out_dtype.itemsize == 2 and self.run == self.steps and not self.scale_runs
         if not has_room or self.tokens <= SCALED_SUMS or math.prod(self.tiles) == self.workers:
@@ -76,7 +76,7 @@ class Kernel:
 
     @property
     def band(self) -> int:
-        """The tiles of x that stay in L2 while the weight passes. A narrow last band is slow."""
+        """The tiles of x that stay in L2 while the weight passes: 8, and a share of the rest."""
         return pl.cdiv(self.tiles[1], max(self.tiles[1] // 8, 1))
 
     @property
