@@ -96,7 +96,8 @@ def main() -> None:
     results = {c: r | base[c[:3]] for c, r in sorted(zip(cases, measured, strict=False)) if r}
     if runner.has("torch"):
         cases = [c for c in results if c.with_peers and c.work not in ("nf4", "fp8 x fp8")]
-        cases.sort(key=lambda case: -case.m)  # GemLite takes longest to tune for many tokens.
+        # GemLite takes longest to tune for many tokens, so those jobs share the last round.
+        cases.sort(key=lambda case: 0 if "alone" in case.work else case.m)
         jobs = [functools.partial(prepare_torch, case) for case in cases]
         for case, peers in zip(cases, runner.run(jobs, options.workers), strict=True):
             results[case] |= peers
