@@ -75,6 +75,14 @@ class Contraction:
         places = [*range(b), *range(b + n, b + n + m), *range(b, b + n)]
         return Contraction(self.right, self.left, tuple(places[i] for i in self.result_order))
 
+    def with_leading_axis(self) -> "Contraction":
+        """The product of a `left` that has a new, free axis first, as the result then has."""
+        batch, free, contracted = (
+            tuple(axis + 1 for axis in axes) for axes in dataclasses.astuple(self.left)
+        )
+        order = len(batch), *(i + (i >= len(batch)) for i in self.result_order)
+        return Contraction(Side(batch, (0, *free), contracted), self.right, order)
+
     def following(self, stored: Axes) -> "Contraction":
         """The same product, with each role's axes in the order that `right` stores them."""
 

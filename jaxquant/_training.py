@@ -14,6 +14,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.custom_derivatives import SymbolicZero
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir
 
 from jaxquant import _inputs, _usage
 from jaxquant._contraction import Axes, Contraction
@@ -39,9 +41,46 @@ def with_gradients(
     y: jax.Array, x: jax.Array, weight: jax.Array, recipe: Recipe, axes: Contraction, precision: Any
 ) -> jax.Array:
     """`y`, which passes to `x` and `weight` the gradients of their product, computed in 8 bits."""
+    # A gradient sums over the other operand's free axes, and its kernel needs at least one.
+    if not axes.left.free:
+        axes = axes.with_leading_axis()
+        return with_gradients(y[None], x[None], weight, recipe, axes, precision)[0]
+    if not axes.right.free:
+        axes = axes.swapped().with_leading_axis().swapped()
+        return with_gradients(y[None], x, weight[None], recipe, axes, precision)[0]
     precision = _inputs.as_precision(precision)
     how = _Backward(recipe, axes, precision, choice.resolve(None))
-    return _attach(how, *varying_together(y, x, weight))
+    return _gradients.bind(*varying_together(y, x, weight), how=how)
+
+
+def _mapped(arrays: Any, places: Any, how: _Backward) -> tuple[jax.Array, int]:
+    """Examples that share a weight are more tokens.
+
+    Mapping a `custom_vjp` would give each example a gradient of the whole weight, to be added up.
+    """
+    if places[2] is not None:
+        return jax.vmap(functools.partial(_attach, how), tuple(places))(*arrays), 0
+    y, x = jax.vmap(lambda *both: both, tuple(places[:2]))(*arrays[:2])
+    how = dataclasses.replace(how, axes=how.axes.with_leading_axis())
+    return _gradients.bind(y, x, arrays[2], how=how), 0
+
+
+def _differentiated(arrays: Any, tangents: Any, how: _Backward) -> tuple[jax.Array, Any]:
+    moving = {i: tangent for i, tangent in enumerate(tangents) if not isinstance(tangent, ad.Zero)}
+
+    def attach(own: dict[int, jax.Array]) -> jax.Array:
+        return _attach(how, *(own.get(i, array) for i, array in enumerate(arrays)))
+
+    return jax.jvp(attach, ({i: arrays[i] for i in moving},), (moving,))
+
+
+# `_attach`, with a rule of its own for `vmap`. JAX cannot transpose a `custom_vmap`.
+_gradients = Primitive("gradients_in_8_bits")
+_gradients.def_impl(lambda y, *_, how: y)
+_gradients.def_abstract_eval(lambda y, *_, how: y)
+mlir.register_lowering(_gradients, lambda _, y, *others, how: [y])
+batching.primitive_batchers[_gradients] = _mapped
+ad.primitive_jvps[_gradients] = _differentiated
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))

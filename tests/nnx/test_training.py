@@ -19,8 +19,8 @@ FP8 = jq.Recipe.named("fp8", gradients="float8_e5m2")
 X = jnp.asarray(testing.make_array("normal", (3, 7, 32)))
 
 
-def linear(**options):
-    return nnx.Linear(32, 64, use_bias=False, rngs=nnx.Rngs(0), **options)
+def linear(seed=0):
+    return nnx.Linear(32, 64, use_bias=False, rngs=nnx.Rngs(seed))
 
 
 def loss(model, x):
@@ -90,6 +90,52 @@ def test_fast_accumulation_reaches_every_product_and_outlives_conversion(monkeyp
         jax.eval_shape(jax.grad(loss, (0, 1)), model, jnp.ones((320, 288)))
         jax.eval_shape(loss, nnx.eval_shape(jq.nnx.convert, model), jnp.ones((5, 288)))
     assert [kernel.run == kernel.steps for kernel in kernels] == [fast] * 4
+
+
+@pytest.mark.parametrize(
+    "mapped", [jax.vmap, lambda fn: jax.vmap(jax.vmap(fn), 1, 1)], ids=["once", "twice"]
+)
+def test_vmap_inside_grad_gives_the_gradients_of_the_whole_batch(mapped):
+    model = jq.nnx.prepare(linear(), INT8)
+    by_example = jax.jit(jax.grad(lambda model, x: loss(mapped(model), x), (0, 1)))
+    assert_near(by_example(model, X), gradients(model, X), 1e-6)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("outside", [False, True])
+@pytest.mark.parametrize("in_axes", [(0, None), (0, 0)])
+def test_vmap_over_weights(in_axes, outside):
+    models = [jq.nnx.prepare(linear(seed), INT8) for seed in range(3)]
+    stack, x = jax.tree.map(lambda *w: jnp.stack(w), *models), X[0] if in_axes[1] is None else X
+    if outside:
+        found = jax.jit(jax.vmap(jax.grad(loss), in_axes))(stack, x)
+    else:
+        found = jax.jit(jax.grad(lambda *args: jax.vmap(loss, in_axes)(*args).sum()))(stack, x)
+    expected = gradients(models[2], x if in_axes[1] is None else x[2])[0]
+    assert_near(jax.tree.map(lambda g: g[2], found), expected, 1e-6)
+
+
+@pytest.mark.slow
+def test_gradients_by_example_under_checkpoint():
+    model = jq.nnx.prepare(linear(), INT8)
+    found = jax.jit(jax.vmap(jax.grad(jax.checkpoint(loss), (0, 1)), (None, 0)))(model, X)
+    assert_near(jax.tree.map(lambda g: g[1], found), gradients(model, X[1]), 1e-6)
+
+
+def test_mapped_examples_share_one_gradient_of_the_weight():
+    step = jax.make_jaxpr(jax.grad(lambda model, x: loss(jax.vmap(model), x)))
+    text = str(step(jq.nnx.prepare(linear(), INT8), jnp.ones((5, 96, 32))))
+    assert "f32[32,64]" in text
+    assert "f32[5,32,64]" not in text
+
+
+@pytest.mark.parametrize(("subscripts", "shape"), [("d,dn->n", (32, 64)), ("d,d->", (32,))])
+def test_one_token_or_output_has_kernels_for_its_gradients(subscripts, shape):
+    init = nnx.initializers.normal()
+    model = jq.nnx.prepare(nnx.Einsum(subscripts, shape, kernel_init=init, rngs=nnx.Rngs(0)), FP8)
+    with jq.implementation("pallas"):
+        uses = jq.explain(jax.grad(loss, (0, 1)), model, X[0, 0])
+    assert [use.path for use in uses] == ["pallas"] * 6
 
 
 def test_the_input_is_saved_as_codes_and_only_for_the_weight():
