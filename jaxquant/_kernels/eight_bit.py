@@ -19,7 +19,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxquant._kernels import edges, launching
-from jaxquant._kernels.eight_bit_planning import TILE_K, Kernel
+from jaxquant._kernels.eight_bit_planning import Kernel
 from jaxquant._kernels.registers import (
     COLUMNS,
     MATRIX,
@@ -51,8 +51,8 @@ def multiply(
     )
 
     def tiles(rows: int, dtype: np.dtype) -> Any:
-        width = math.gcd(kernel.k, TILE_K)
-        return edges.operand_tiles((stages, rows, TILE_K), width, dtype)
+        width = math.gcd(kernel.k, 128)  # The widest swizzle.
+        return edges.operand_tiles((stages, rows, kernel.tile_k), width, dtype)
 
     y = launching.kernel(
         lambda *refs, **shared: _Block(kernel, *refs, **shared).run(),
@@ -172,7 +172,7 @@ class _Block:
         @pl.loop(np.int32(0), np.int32(kernel.steps))
         def _(i: jax.Array) -> None:
             step = index * kernel.steps + i
-            slot, columns = self.slot(step), pl.ds(i * TILE_K, TILE_K)
+            slot, columns = self.slot(step), pl.ds(i * kernel.tile_k, kernel.tile_k)
             pl.when(step >= self.stages)(lambda: self.await_emptied(step))
             copy = functools.partial(plgpu.copy_gmem_to_smem, barrier=shared["filled"].at[slot])
             copy(self.weight.at[pl.ds(row, kernel.rows), columns], shared["weight_tiles"].at[slot])

@@ -21,6 +21,7 @@ class Kernel:
     """The kernel for x (m, k) and a weight (n, k).
 
     Attributes:
+        tile_k: the length of K in one stage.
         run: the stages in one run.
         scale_runs: scale each run's sum. Otherwise the whole sum is scaled at the end.
         tokens: the rows of x in a tile.
@@ -30,6 +31,7 @@ class Kernel:
     m: int
     n: int
     k: int
+    tile_k: int
     run: int
     scale_runs: bool
     tokens: int
@@ -44,7 +46,7 @@ class Kernel:
 
     @property
     def steps(self) -> int:
-        return pl.cdiv(self.k, TILE_K * self.run) * self.run
+        return pl.cdiv(self.k, self.tile_k * self.run) * self.run
 
     @property
     def takes_turns(self) -> bool:
@@ -99,10 +101,19 @@ class Kernel:
     def stages(self, factors: int) -> int:
         """The deepest pipeline that fits. Buffers start at a kilobyte, and barriers take one."""
         result = math.prod(self.result_buffers) * self.out_dtype.itemsize
-        each = [TILE_K * self.tokens, TILE_K * self.rows]
+        each = [self.tile_k * self.tokens, self.tile_k * self.rows]
         each += [4 * self.token_width, 4 * self.rows] * factors
         free = SHARED_KILOBYTES - 1 - pl.cdiv(result, 1024)
         return max(n for n in range(9) if sum(pl.cdiv(n * size, 1024) for size in each) <= free)
+
+
+def choose_tile_k(m: int, k: int, cuts: list[int]) -> int:
+    """The length of a stage, which divides each of `cuts`.
+
+    A few tokens wait on memory, which is faster at giving 256 bytes of each row than 128.
+    """
+    long = 2 * TILE_K
+    return long if m <= 32 and k >= 4 * long and not any(cut % long for cut in cuts) else TILE_K
 
 
 def choose_tiles(m: int, n: int, most_tokens: int, cores: int) -> tuple[int, int]:

@@ -16,16 +16,17 @@ from jaxquant._kernels.eight_bit_planning import (
     TILE_K,
     TWO_SUMS,
     Kernel,
+    choose_tile_k,
     choose_tiles,
 )
 from jaxquant._parts import Parts
 from jaxquant._rows import Rows, rows_of, run_block
 
 NAME = "8-bit kernel"
-# The longest run, in stages. An fp8 run of all-positive terms loses about 9e-4 for each stage, so
-# only a bfloat16 result can afford more than one.
-_INTEGER_RUN = 2**15 // TILE_K
-_FP8_RUN = {"bfloat16": 2, "float16": 1, "float32": 1}
+# The most terms in a run. An fp8 run loses about 9e-4 for each 128 terms if all are positive, so
+# only a bfloat16 result can afford more.
+_INTEGER_RUN = 2**15
+_FP8_RUN = {"bfloat16": 256, "float16": 128, "float32": 128}
 
 
 def why_not(x: Parts, weight: Parts, axes: Contraction) -> str | None:
@@ -58,22 +59,25 @@ def product(
 
 def _multiply(dtype: np.dtype, interpret: bool, fast: bool, x: Rows, weight: Rows) -> jax.Array:
     (m, k), n, is_integer = x.packed.shape, weight.packed.shape[0], x.format.kind == "integer"
-    steps = math.ceil(k / TILE_K)
-    longest = _INTEGER_RUN if is_integer else steps if fast else _FP8_RUN[dtype.name]
-    groups = [rows.group // TILE_K for rows in (x, weight) if rows.group < k]
+    limits = [_INTEGER_RUN] if is_integer else [] if fast else [_FP8_RUN[dtype.name]]
+    groups = [rows.group for rows in (x, weight) if rows.group < k]
+    tile_k = choose_tile_k(m, k, limits + groups)
+    steps = math.ceil(k / tile_k)
+    longest = limits[0] // tile_k if limits else steps
     if groups:
-        run = max(r for r in range(1, longest + 1) if math.gcd(*groups) % r == 0)
+        run = max(r for r in range(1, longest + 1) if math.gcd(*groups) % (r * tile_k) == 0)
     else:
         run = math.ceil(steps / math.ceil(steps / longest))
     scale_runs = bool(groups) or (run < steps and is_integer)
+    terms = run * tile_k
 
     def per_run(array: jax.Array, rows: Rows) -> jax.Array:
         """As (runs, rows), or as (1, rows) if all runs are alike."""
-        return array.T if rows.group >= k else jnp.repeat(array.T, rows.group // (run * TILE_K), 0)
+        return array.T if rows.group >= k else jnp.repeat(array.T, rows.group // terms, 0)
 
     def sums(codes: jax.Array) -> jax.Array:
-        codes = jnp.pad(codes, ((0, 0), (0, -k % (run * TILE_K))))
-        return codes.reshape(len(codes), -1, run * TILE_K).sum(-1, jnp.int32).T
+        codes = jnp.pad(codes, ((0, 0), (0, -k % terms)))
+        return codes.reshape(len(codes), -1, terms).sum(-1, jnp.int32).T
 
     (a, a_zero), (b, b_zero) = _signed(x), _signed(weight)
     per_token, per_channel = ([per_run(r.scale.astype(jnp.float32), r)] for r in (x, weight))
@@ -84,7 +88,7 @@ def _multiply(dtype: np.dtype, interpret: bool, fast: bool, x: Rows, weight: Row
         per_token.append(a_zero)
         per_channel.append(sums(b))
     if b_zero is not None:
-        lengths = np.minimum(k - run * TILE_K * np.arange(runs, dtype=np.int32), run * TILE_K)
+        lengths = np.minimum(k - terms * np.arange(runs, dtype=np.int32), terms)
         per_token.append(sums(a) - (0 if a_zero is None else a_zero * lengths[:, None]))
         per_channel.append(per_run(b_zero, weight))
 
@@ -93,7 +97,7 @@ def _multiply(dtype: np.dtype, interpret: bool, fast: bool, x: Rows, weight: Row
     else:
         most_tokens = TWO_SUMS if run < steps else ONE_SUM
     tiles = choose_tiles(m, n, most_tokens, device.cores())
-    kernel = Kernel(m, n, k, run, scale_runs, *tiles, device.cores(), dtype, interpret)
+    kernel = Kernel(m, n, k, tile_k, run, scale_runs, *tiles, device.cores(), dtype, interpret)
     return eight_bit.multiply(kernel, a, b, per_token, per_channel)
 
 

@@ -94,6 +94,25 @@ def test_a_tile_is_stored_while_the_next_one_begins(mode, kernels, m, k, n, fmt,
     assert {kernel.store_interval for kernel in kernels} == {interval}
 
 
+@every_mode
+@pytest.mark.parametrize(
+    ("m", "k", "left", "right", "dtype", "tile_k"),
+    [
+        (16, 1312, jq.Scheme("uint8", TOKEN), affine("int8", CHANNEL), BF16, 256),
+        (32, 1280, affine("int8", (512,)), jq.Scheme("uint8", (1024, 1)), F32, 256),
+        (1, 1088, jq.Scheme(E4M3, (256,)), jq.Scheme(E4M3, CHANNEL), BF16, 256),
+        (3, 1024, jq.Scheme("int8", (384,)), jq.Scheme("int8", CHANNEL), F32, 128),
+        (3, 1024, jq.Scheme(E4M3, TOKEN), jq.Scheme(E4M3, CHANNEL), F32, 128),
+    ],
+    ids=str,
+)
+def test_a_few_tokens_take_long_stages_where_runs_allow(
+    mode, kernels, m, k, left, right, dtype, tile_k
+):
+    check(mode, m, k, 264, left, right, dtype)
+    assert {kernel.tile_k for kernel in kernels} == {tile_k}
+
+
 @running_modes
 @pytest.mark.parametrize(("m", "tiles", "band"), [(4600, 18, 9), (4800, 19, 10)])
 def test_bands_of_tiles_cover_the_result(mode, kernels, m, tiles, band):
