@@ -123,6 +123,11 @@ class Group:
         return cls(scale * (1 / unit(fmt, dtype)), offset)
 
 
+def code_dtype(dtype: Any) -> Any:
+    """What codes are decoded to, on their way to `dtype`. A codebook needs float16's bits."""
+    return jnp.bfloat16 if dtype == jnp.bfloat16 else jnp.float16
+
+
 def scaled(
     ref: Any,
     start: int,
@@ -131,13 +136,17 @@ def scaled(
     column: int,
     group: int,
     interpret: bool,
+    dtype: Any = jnp.bfloat16,
 ) -> jax.Array:
-    """64 columns of `ref` from `start`, in bfloat16. They begin at `column` of `groups`."""
+    """64 columns of `ref` from `start`, in bfloat16 or float32.
+
+    They begin at `column` of `groups`, which are for `code_dtype(dtype)`.
+    """
     size, pieces = min(group, 64), []
     for i in range(0, 64, size):
         own = groups[(column + i) // group]
-        values = decode(ref, start + i, size, fmt, own.offset, jnp.bfloat16, interpret)
-        pieces.append(values * per_row(own.scale.astype(jnp.bfloat16), values.shape))
+        values = decode(ref, start + i, size, fmt, own.offset, code_dtype(dtype), interpret)
+        pieces.append(values.astype(dtype) * per_row(own.scale.astype(dtype), values.shape))
     return jnp.concatenate(pieces, 1)
 
 

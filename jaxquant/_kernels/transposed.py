@@ -1,8 +1,11 @@
-"""bfloat16 activations times a weight that is packed along its output axis, as in a backward pass.
+"""Float activations times a weight that is packed along its output axis, as in a backward pass.
 
 A tensor core transposes only what it reads from shared memory, so decoded tiles pass through there.
 Blocks share the contracted rows, and XLA adds their sums. For many tokens, the same tiles go to
 global memory instead, and XLA's dense product does the rest.
+
+float16 lacks the range for scaled weights, and bfloat16 the bits for anything but itself. So other
+activations meet float32 weights, and in the kernel each side is the sum of two bfloat16 terms.
 """
 
 import dataclasses
@@ -17,12 +20,13 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from jaxquant import _exact
 from jaxquant._formats import Format
 from jaxquant._kernels import decoding, edges, launching
 from jaxquant._kernels.registers import ROWS, divmod_by, load, store, swizzled
 
 _ROWS, _COLUMNS = 64, 128
-_DENSE_TOKENS = 768
+_DENSE_TOKENS = 768  # For one term on each side.
 _TILED = plgpu.TilingTransform((8, 64)), plgpu.SwizzleTransform(128)
 
 
@@ -51,9 +55,10 @@ def multiply(
     missing = -rows % _ROWS
     padding = ((0, 0), (0, missing))[:: 1 if kernel.groups_first else -1]
     parameters = tuple(jnp.pad(p, padding) for p in parameters)
-    dense = m >= _DENSE_TOKENS
-    token_tiles = 1 if dense else math.ceil(m / 128)
-    tokens = 8 * math.ceil(m / token_tiles / 8)
+    terms, weight_dtype = (1, x.dtype) if x.dtype == jnp.bfloat16 else (2, np.dtype(np.float32))
+    x, dense = x.astype(weight_dtype), m * terms**2 >= _DENSE_TOKENS
+    token_tiles = 1 if dense else math.ceil(m * terms / 128)
+    tokens = 8 * math.ceil(m * terms / token_tiles / 8)
     column_tiles, row_tiles = pl.cdiv(kernel.length, _COLUMNS), pl.cdiv(rows, _ROWS)
     blocks = kernel.cores * (16 if dense else 4 if tokens <= 32 else 2)
     steps = pl.cdiv(row_tiles, max(blocks // (column_tiles * token_tiles), 1))
@@ -72,13 +77,10 @@ def multiply(
                     jnp.minimum(column * _COLUMNS + start, kernel.length - 1), kernel.group
                 )
                 at = (index, band) if kernel.groups_first else (band, index)
-                groups.append(
-                    decoding.Group.of(
-                        kernel.format, x.dtype, *(load(p.at[at], ROWS) for p in parameters)
-                    )
-                )
+                own = (load(p.at[at], ROWS) for p in parameters)
+                groups.append(decoding.Group.of(kernel.format, decoding.code_dtype(x.dtype), *own))
             for half in range(2):
-                decoded[half] = decoding.scaled(
+                values = decoding.scaled(
                     codes,
                     64 * half,
                     kernel.format,
@@ -86,7 +88,10 @@ def multiply(
                     64 * half,
                     kernel.group,
                     kernel.interpret,
+                    x.dtype,
                 )
+                for term, piece in enumerate([values] if dense else _in_bfloat16(values)):
+                    decoded[term, half] = piece
             plgpu.commit_smem()
             return tile
 
@@ -94,14 +99,15 @@ def multiply(
             tile = decode(indices[0], codes)
             for half in range(2):
                 window = pl.ds(tile * _ROWS, _ROWS), pl.ds(column * _COLUMNS + 64 * half, 64)
-                plgpu.copy_smem_to_gmem(decoded.at[half], y.at[window])
+                plgpu.copy_smem_to_gmem(decoded.at[0, half], y.at[window])
             plgpu.wait_smem_to_gmem(0, wait_read_only=not kernel.interpret)
 
         def accumulate(*sums: Any) -> list[jax.Array]:
             def add(indices: Any, codes: Any, x_tile: Any) -> None:
                 decode(indices[0], codes)
-                for half, accumulator in enumerate(sums):
-                    plgpu.wgmma(accumulator, decoded.at[half].T, x_tile.T)
+                for term in range(terms):
+                    for half, accumulator in enumerate(sums):
+                        plgpu.wgmma(accumulator, decoded.at[term, half].T, x_tile.T)
                 plgpu.wgmma_wait(0)
 
             x_spec = plgpu.BlockSpec(
@@ -125,19 +131,20 @@ def multiply(
             store(y.at[part, *window], total)
 
     if dense:
-        inputs, out_type = (
-            [words],
-            jax.ShapeDtypeStruct((rows + -rows % 8, kernel.length + -kernel.length % 64), x.dtype),
-        )
+        inputs, shape = [words], (rows + -rows % 8, kernel.length + -kernel.length % 64)
+        out_type = jax.ShapeDtypeStruct(shape, x.dtype)
+        decoded = edges.operand_tiles((1, 2, _ROWS, 64), 64 // terms, x.dtype)
     else:
-        inputs = [words, edges.in_row_tiles(jnp.pad(x, ((0, 0), (0, missing))))]
+        stacked = jnp.concatenate(_in_bfloat16(x))
+        inputs = [words, edges.in_row_tiles(jnp.pad(stacked, ((0, 0), (0, missing))))]
+        decoded = edges.operand_tiles((terms, 2, _ROWS, 64), 64, stacked.dtype)
         out_type = jax.ShapeDtypeStruct(
             (parts, column_tiles * _COLUMNS, token_tiles * tokens), jnp.float32
         )
     y = launching.kernel(
         body,
         out_type=out_type,
-        scratch_types=[plgpu.SMEM((2, _ROWS, 64), x.dtype, transforms=_TILED)],
+        scratch_types=[decoded],
         grid=(parts, token_tiles, column_tiles),
         grid_names=("part", "token", "column"),
         name="transposed",
@@ -147,4 +154,13 @@ def multiply(
         wide = jnp.promote_types(dtype, x.dtype)
         y = jnp.matmul(x, y[:rows, : kernel.length], preferred_element_type=wide)
         return y.astype(dtype)
-    return y.sum(0)[: kernel.length, :m].T.astype(dtype)
+    y = functools.reduce(jnp.add, jnp.split(y[..., : m * terms], terms, -1))
+    return y.sum(0)[: kernel.length].T.astype(dtype)
+
+
+def _in_bfloat16(values: jax.Array) -> list[jax.Array]:
+    """Terms that add up to bfloat16 `values`, or to 16 bits of float32 ones."""
+    if values.dtype == jnp.bfloat16:
+        return [values]
+    high = lax.bitcast_convert_type(_exact.to_bits(values) & -0x10000, jnp.float32)
+    return [high.astype(jnp.bfloat16), (values - high).astype(jnp.bfloat16)]

@@ -3,7 +3,6 @@
 import functools
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from jaxquant._contraction import Contraction, Side
@@ -23,11 +22,6 @@ def takes(weight: Parts, axes: Contraction) -> bool:
 
 
 def why_not(x: jax.Array, weight: Parts, axes: Contraction) -> str | None:
-    if x.dtype != jnp.bfloat16:
-        return (
-            f"the weight is stored along its output axes {weight.minor}, and the kernel for that "
-            f"takes bfloat16 activations, not {x.dtype}; give it blocks along the contracted axes"
-        )
     if weight.offset is not None and weight.offset.dtype != weight.layout.format.code_dtype:
         return f"the transposed kernel's offsets are codes, not {weight.offset.dtype}"
     return decoding.why_not(weight, _stored_side(axes))

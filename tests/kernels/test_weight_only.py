@@ -194,17 +194,37 @@ def test_every_float_and_entry_decodes_exactly(mode, fmt, dtype):
 
 @every_mode
 @pytest.mark.parametrize(
-    ("m", "k", "n", "fmt", "group"),
-    [(3, 288, 200, "uint4", 32), (130, 96, 64, "int8", None), (770, 160, 70, "nf4", 64)],
+    ("m", "k", "n", "fmt", "group", "dtype"),
+    [
+        (3, 288, 200, "uint4", 32, BF16),
+        (130, 96, 64, "int8", None, BF16),
+        (770, 160, 70, "nf4", 64, BF16),
+        (3, 288, 200, "nf4", 32, F32),
+        (67, 96, 72, "uint8", None, F16),
+        (5, 160, 64, "float4_e2m1fn", 16, F32),
+        (200, 160, 70, "uint4", 64, F32),
+        (192, 96, 64, "float8_e4m3fn", None, F16),
+    ],
 )
-def test_the_backward_pass_takes_the_transposed_kernel(mode, m, k, n, fmt, group):
-    (x, q), dy = operands(m, k, n, fmt, group), testing.make_array("normal", (m, n), dtype=BF16)
+def test_the_backward_pass_takes_the_transposed_kernel(mode, m, k, n, fmt, group, dtype):
+    x, q = operands(m, k, n, fmt, group, dtype)
+    dy = testing.make_array("normal", (m, n), dtype=dtype)
 
     def backward(x, q, dy):
         return jax.vjp(lambda x: x @ q, x)[1](dy)[0]
 
     check = functools.partial(testing.assert_product, expected=oracle.matmul(dy, q.T))
     exercise(mode, check, backward, x, q, dy)
+
+
+@running_modes
+@pytest.mark.parametrize("m", [3, 200])
+@pytest.mark.parametrize("magnitude", [1e-25, 1e25])
+def test_the_transposed_kernel_keeps_the_range_of_float32(mode, m, magnitude):
+    w = testing.make_array("normal", (70, 128)) * np.float32(magnitude)
+    w[5] = 0  # Its scales are 1, far from all others.
+    x, q = testing.make_array("normal", (m, 70)), jq.quantize(w, jq.Scheme("int4", (1, 64)))
+    check_matmul(mode, x, q)
 
 
 @running_modes
