@@ -25,10 +25,11 @@ _STORED = ("int4", "uint4", "int8", "uint8", "float8_e4m3fn", "float8_e5m2")
 _LOADED = (jnp.float32, jnp.bfloat16, jnp.float16, jnp.int8, jnp.uint8)
 _BAND = 128
 _WORTH_A_LAUNCH = 2**18  # Below this many elements, XLA's fusion with its neighbours is faster.
+_SHORT_WAIT = 2**15  # The longest row that one thread block calibrates sooner than XLA does.
 
 
 def why_not(
-    how: Rounding, shape: Shape, dtype: np.dtype, arrays: Any, if_faster: bool
+    how: Rounding, shape: Shape, dtype: np.dtype, arrays: Any, if_faster: bool, calibrates: bool
 ) -> str | None:
     """The reason that the kernel does not take this tensor, or None if it does."""
     layout, fmt = how.layout, how.format
@@ -54,7 +55,9 @@ def why_not(
     view = View.of(layout, shape)
     if view.run < view.length and view.run % _packing.SPAN:
         return f"groups of {view.run} are not a multiple of {_packing.SPAN}"
-    if if_faster and (math.prod(shape) < _WORTH_A_LAUNCH or not view.is_dense):
+    # However few the tokens, XLA takes three kernels to calibrate and quantize them.
+    tokens = calibrates and not how.fake and view.stacked and view.run <= _SHORT_WAIT
+    if if_faster and not (view.is_dense and (tokens or math.prod(shape) >= _WORTH_A_LAUNCH)):
         return "XLA is faster at this shape"
     return None
 

@@ -29,7 +29,9 @@ def apply(
     run = _differentiable if how.fake or how.layout.held else _not_differentiable
 
     def placed(x: jax.Array, given: QParams, key: jax.Array | None) -> Any:
-        path = sharded.choose_path(how, x, x.dtype, implementation, obstacle)
+        path = sharded.choose_path(
+            how, x, x.dtype, implementation, obstacle, _in_one_pass(how, given)
+        )
         return run(how, path, x, given, key)
 
     return meshes.as_placed(placed, x, given, key)
@@ -81,11 +83,17 @@ def _apply(how: Rounding, path: Any, x: jax.Array, given: QParams, key: jax.Arra
     return meshes.reshard(parts, shards.specs(parts), mesh) if shards else parts
 
 
+def _in_one_pass(how: Rounding, given: QParams) -> bool:
+    """Whether the pass that rounds also finds the parameters."""
+    scheme = how.layout.scheme
+    two_level = scheme.scale_dtype == jnp.float8_e4m3fn
+    return given.scale is None and given.offset is None and not (two_level or is_clipping(scheme))
+
+
 def _stored(how: Rounding, x: jax.Array, given: QParams) -> QParams | None:
     """Parameters as floats that hold their stored values, or None if one pass can find them all."""
     scheme, fmt = how.layout.scheme, how.format
-    two_level = scheme.scale_dtype == jnp.float8_e4m3fn
-    if given.scale is None and given.offset is None and not two_level and not is_clipping(scheme):
+    if _in_one_pass(how, given):
         return None
     tensor_scale, offset = given.tensor_scale, given.offset
     if tensor_scale is not None:

@@ -53,18 +53,30 @@ def _shards(how: Rounding, shape: Shape, split: Split, sizes: Sizes, refuse: boo
 
 
 def choose_path(
-    how: Rounding, tensor: Any, dtype: np.dtype, implementation: str | None, obstacle: Any = None
+    how: Rounding,
+    tensor: Any,
+    dtype: np.dtype,
+    implementation: str | None,
+    obstacle: Any = None,
+    calibrates: bool = False,
 ) -> choice.Implementation:
     """The path for a tensor of floats or Parts. On an explicit mesh, that of its shards."""
     wanted, shards = choice.resolve(implementation), explicit_shards(how, tensor)
-    obstacle = obstacle or _why_not(how, shards, tensor, dtype, wanted)
+    obstacle = obstacle or _why_not(how, shards, tensor, dtype, wanted, calibrates)
     obstacle = obstacle or meshes.why_not(meshes.mesh_of(tensor), wanted)
     return "xla" if 0 in tensor.shape else choice.choose(wanted, obstacle, blackwell=True)[0]
 
 
-def _why_not(how: Rounding, shards: Shards | None, tensor: Any, dtype: Any, wanted: str) -> Any:
+def _why_not(
+    how: Rounding,
+    shards: Shards | None,
+    tensor: Any,
+    dtype: Any,
+    wanted: str,
+    calibrates: bool = False,
+) -> Any:
     how, shape = (local(how, shards), shards.local_shape) if shards else (how, tensor.shape)
-    return kernels.why_not(how, shape, dtype, tensor, wanted == "auto")
+    return kernels.why_not(how, shape, dtype, tensor, wanted == "auto", calibrates)
 
 
 def local(how: Rounding, shards: Shards) -> Rounding:
