@@ -235,13 +235,14 @@ def _with_gradient(
     multiply: Callable[..., jax.Array], y: jax.Array, x: jax.Array, weight: QTensor
 ) -> jax.Array:
     """`y`, which passes to `x` the gradient that `multiply(x, weight)` would."""
-    like = jax.typeof(x)
+    like, implementation = jax.typeof(x), choice.lenient()
 
     def backward(weight: QTensor, dy: jax.Array) -> tuple[jax.Array, jax.Array, None]:
         # The product is linear, so any point will do, and its value is never computed under jit.
         sharding = like.sharding if like.sharding.mesh.explicit_axes else None
         zeros, _ = varying_together(jnp.zeros(like.shape, like.dtype, out_sharding=sharding), dy)
-        _, pull = jax.vjp(lambda a: multiply(a, weight, implementation="xla"), zeros)
+        with _usage.muted():
+            _, pull = jax.vjp(lambda a: multiply(a, weight, implementation=implementation), zeros)
         return dy, pull(dy)[0], None
 
     identity: Any = jax.custom_vjp(lambda y, x, weight: y)

@@ -214,7 +214,10 @@ def _backward(how: _Product, saved: list[Saved], dy: Any) -> tuple[Any, Any]:
         )
         if isinstance(other, Parts):
             back = dataclasses.replace(how, axes=axes.transposed(), dtype=dtype)
-            if kernels.why_not(dy, other, back.axes, how.precision, dtype):
+            if obstacle := kernels.why_not(dy, other, back.axes, how.precision, dtype):
+                if how.path in ("auto", "pallas"):
+                    name = "The backward pass of a weight"
+                    _warn_of_xla(name, other.shape, other.layout.scheme, obstacle)
                 back = dataclasses.replace(back, path="xla")
             grad = _jitted(back, dy, other)
         else:

@@ -3,6 +3,7 @@ import warnings
 import jax
 import jax.numpy as jnp
 import pytest
+from flax import nnx
 
 import jaxquant as jq
 from jaxquant import testing
@@ -84,6 +85,38 @@ def test_a_weight_that_misses_the_kernels_warns_once(hopper):
     [warning] = caught
     assert "not int3" in str(warning.message)
     assert warning.filename == __file__
+
+
+def for_cuda(fn, *args):
+    return jax.jit(fn).trace(*args).lower(lowering_platforms=("cuda",)).as_text()
+
+
+def test_a_backward_pass_that_misses_the_kernels_warns(hopper):
+    codes = jnp.zeros((64, 16), jnp.uint8)
+    q = jq.QTensor.from_codes(codes, 1.0, 0.5, scheme=jq.Scheme("uint4", (32, 1)))
+    with pytest.warns(UserWarning, match="backward pass of a weight .* offsets are codes"):
+        jax.eval_shape(jax.grad(lambda x: (x @ q).sum()), X)
+
+
+@pytest.mark.parametrize("recipe", ["w8a8", "w8a16"])
+@pytest.mark.parametrize("implementation", ["auto", "xla"])
+def test_a_frozen_layer_keeps_its_choice_in_the_backward_pass(hopper, recipe, implementation):
+    def loss(x, layer):
+        with jq.implementation(implementation):
+            return layer(x).sum()
+
+    layer = jq.nnx.quantize_model(nnx.Linear(64, 32, rngs=nnx.Rngs(0)), recipe)
+    text = for_cuda(jax.grad(loss), X.astype(jnp.float32), layer)
+    assert ("jaxquant_transposed" in text) == (implementation == "auto")
+
+
+@pytest.mark.parametrize(
+    ("length", "scale", "on_kernel"), [(4096, None, True), (4096, 1.0, False), (256, None, False)]
+)
+def test_a_few_long_tokens_are_calibrated_on_a_kernel(hopper, length, scale, on_kernel):
+    x, scheme = jnp.ones((2, length), jnp.bfloat16), jq.Scheme("int8", (None,))
+    text = for_cuda(lambda x: jq.quantize(x, scheme, scale=scale), x)
+    assert ("jaxquant_quantize" in text) == on_kernel
 
 
 @pytest.mark.slow
