@@ -26,7 +26,7 @@ from jaxquant._kernels import decoding, edges, launching
 from jaxquant._kernels.registers import ROWS, divmod_by, load, store, swizzled
 
 _ROWS, _COLUMNS = 64, 128
-_DENSE_TOKENS = 768  # For one term on each side.
+_DENSE_TOKENS = {1: 768, 2: 129}  # By the terms on each side.
 _TILED = plgpu.TilingTransform((8, 64)), plgpu.SwizzleTransform(128)
 
 
@@ -56,7 +56,7 @@ def multiply(
     padding = ((0, 0), (0, missing))[:: 1 if kernel.groups_first else -1]
     parameters = tuple(jnp.pad(p, padding) for p in parameters)
     terms, weight_dtype = (1, x.dtype) if x.dtype == jnp.bfloat16 else (2, np.dtype(np.float32))
-    x, dense = x.astype(weight_dtype), m * terms**2 >= _DENSE_TOKENS
+    x, dense = x.astype(weight_dtype), m >= _DENSE_TOKENS[terms]
     token_tiles = 1 if dense else math.ceil(m * terms / 128)
     tokens = 8 * math.ceil(m * terms / token_tiles / 8)
     column_tiles, row_tiles = pl.cdiv(kernel.length, _COLUMNS), pl.cdiv(rows, _ROWS)
