@@ -11,7 +11,7 @@ import numpy as np
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from jaxquant._kernels.registers import store_transposed, swizzled
+from jaxquant._kernels.registers import store, store_transposed, swizzled
 
 _BUFFERS, _TOKENS = 2, 32
 
@@ -82,9 +82,15 @@ def write(
 
 
 def pieces(
-    y: Any, token: Any, column: Any, tokens: int, own: Any, values: Callable[[slice], jax.Array]
+    y: Any,
+    token: Any,
+    column: Any,
+    tokens: int,
+    own: Any,
+    values: Callable[[slice], jax.Array],
+    transpose: bool = True,
 ) -> list[Callable[[], None]]:
-    """The steps of `write`, to be called in order."""
+    """The steps of `write`, to be called in order. Without `transpose`, pieces must be square."""
     count, size = own.shape[:2]
     starts = range(0, tokens, size)
 
@@ -94,8 +100,10 @@ def pieces(
         plgpu.wait_smem_to_gmem(in_flight, wait_read_only=True)
         rows = min(size, tokens - start)
         tile = own.at[i % count] if rows == size else own.at[i % count, :rows]
-        store_transposed(tile, values(slice(start, start + rows)).astype(tile.dtype))
+        piece = values(slice(start, start + rows)).astype(tile.dtype)
+        (store_transposed if transpose else store)(tile, piece)
         plgpu.commit_smem()
-        plgpu.copy_smem_to_gmem(tile, y.at[pl.ds(token + start, rows), pl.ds(column, 64)])
+        window = pl.ds(token + start, rows), pl.ds(column, 64)
+        plgpu.copy_smem_to_gmem(tile, y.at[window if transpose else window[::-1]])
 
     return [functools.partial(write_piece, *piece) for piece in enumerate(starts)]

@@ -38,9 +38,9 @@ def multiply(
     """`x @ weight.T`, given for each side (runs or 1, rows) arrays: a scale, and int32 factors.
 
     The products of the two sides' factors are subtracted from each run's sum, which is how offsets
-    come off it.
+    come off it. An `exchanged` kernel gives the transpose.
     """
-    m, n = kernel.m, kernel.n
+    m, n = (kernel.n, kernel.m) if kernel.exchanged else (kernel.m, kernel.n)
     x, weight = edges.in_row_tiles(x), edges.in_row_tiles(weight)
     per_token, per_channel = jax.tree.map(_in_whole_rows, (per_token, per_channel))
     stages, paired = kernel.stages(len(per_token)), kernel.peers > 1
@@ -232,6 +232,9 @@ class _Block:
         channels = [load(tile.at[slot, rows], ROWS) for tile in self.shared["channel_tiles"]]
 
         def scaled(sums: jax.Array, first: int) -> jax.Array:
+            if self.kernel.exchanged:
+                scale = channels[0] * self.shared["token_tiles"][0][slot, 0]
+                return sums.astype(jnp.float32) * per_row(scale, sums.shape)
             tokens = pl.ds(first, sums.shape[1])
             scale, *corrections = (
                 per_row(channel, sums.shape)
@@ -301,7 +304,8 @@ class _Block:
         self, index: jax.Array, values: Callable[[slice], jax.Array]
     ) -> list[Callable[[], None]]:
         (row, token), own = self.corner(index), self.shared["y_tiles"].at[self.side]
-        return edges.pieces(self.y, token, row + 64 * self.side, self.kernel.tokens, own, values)
+        place = token, row + 64 * self.side, self.kernel.tokens
+        return edges.pieces(self.y, *place, own, values, transpose=not self.kernel.exchanged)
 
     def store(self, index: jax.Array, values: Callable[[slice], jax.Array]) -> None:
         for piece in self.pieces(index, values):

@@ -26,6 +26,8 @@ class Kernel:
         scale_runs: scale each run's sum. Otherwise the whole sum is scaled at the end.
         tokens: the rows of x in a tile.
         sides: the warpgroups that multiply, with 64 rows of the weight each.
+        exchanged: the caller's weight takes the place of x, since a whole tile of it shares each
+            scale. A thread then reads 3 scales for a run's sum, where it would read 34.
     """
 
     m: int
@@ -39,6 +41,7 @@ class Kernel:
     cores: int
     out_dtype: np.dtype
     interpret: bool
+    exchanged: bool = False
 
     @property
     def rows(self) -> int:
@@ -69,7 +72,7 @@ class Kernel:
     def peers(self) -> int:
         """The blocks of a cluster, which lie side by side and read x from the L2 cache as one."""
         paired = pl.cdiv(self.n, self.rows) % 2 == self.cores % 2 == 0
-        return 2 if paired and self.tokens > SCALED_SUMS else 1
+        return 2 if paired and (self.tokens > SCALED_SUMS or self.exchanged) else 1
 
     @property
     def tiles(self) -> tuple[int, int]:
@@ -87,6 +90,8 @@ class Kernel:
 
     @property
     def result_buffers(self) -> tuple[int, ...]:
+        if self.exchanged:
+            return self.sides, 4 // self.out_dtype.itemsize, 64, 64
         if self.takes_turns:
             return self.sides, 1, self.tokens, 64
         if self.store_interval:

@@ -1,5 +1,6 @@
 """Which products of two quantized operands have a kernel, and their operands in its form."""
 
+import dataclasses
 import functools
 import math
 
@@ -8,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxquant._contraction import Contraction
+from jaxquant._contraction import Contraction, Side
 from jaxquant._kernels import batching, device, eight_bit
 from jaxquant._kernels.eight_bit_planning import (
     ONE_SUM,
@@ -27,6 +28,7 @@ NAME = "8-bit kernel"
 # only a bfloat16 result can afford more.
 _INTEGER_RUN = 2**15
 _FP8_RUN = {"bfloat16": 256, "float16": 128, "float32": 128}
+_EXCHANGED_TOKENS = 1024  # Fewer would leave much of their last tile empty.
 
 
 def why_not(x: Parts, weight: Parts, axes: Contraction) -> str | None:
@@ -52,12 +54,17 @@ def product(
     interpret: bool,
     fast_accumulation: bool,
 ) -> jax.Array:
-    multiply = functools.partial(_multiply, dtype, interpret, fast_accumulation)
+    across = Side(axes.right.batch, axes.right.contracted, axes.right.free)
+    width = run_block(weight, across)[1]
+    multiply = functools.partial(_multiply, dtype, interpret, fast_accumulation, width)
     y = batching.over_batch(multiply, rows_of(x, axes.left), rows_of(weight, axes.right))
     return axes.unflatten(y, x.shape, weight.shape)
 
 
-def _multiply(dtype: np.dtype, interpret: bool, fast: bool, x: Rows, weight: Rows) -> jax.Array:
+def _multiply(
+    dtype: np.dtype, interpret: bool, fast: bool, width: int, x: Rows, weight: Rows
+) -> jax.Array:
+    """Each `width` rows of the weight share their scales."""
     (m, k), n, is_integer = x.packed.shape, weight.packed.shape[0], x.format.kind == "integer"
     limits = [_INTEGER_RUN] if is_integer else [] if fast else [_FP8_RUN[dtype.name]]
     groups = [rows.group for rows in (x, weight) if rows.group < k]
@@ -98,6 +105,10 @@ def _multiply(dtype: np.dtype, interpret: bool, fast: bool, x: Rows, weight: Row
         most_tokens = TWO_SUMS if run < steps else ONE_SUM
     tiles = choose_tiles(m, n, most_tokens, device.cores())
     kernel = Kernel(m, n, k, tile_k, run, scale_runs, *tiles, device.cores(), dtype, interpret)
+    in_tiles = scale_runs and len(per_token) == 1 and (width >= n or width % SCALED_SUMS == 0)
+    if in_tiles and tiles == (SCALED_SUMS, 3) and m >= _EXCHANGED_TOKENS:
+        kernel = dataclasses.replace(kernel, m=n, n=m, exchanged=True)
+        return eight_bit.multiply(kernel, b, a, per_channel, per_token)
     return eight_bit.multiply(kernel, a, b, per_token, per_channel)
 
 

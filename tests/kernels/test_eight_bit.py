@@ -113,6 +113,25 @@ def test_a_few_tokens_take_long_stages_where_runs_allow(
     assert {kernel.tile_k for kernel in kernels} == {tile_k}
 
 
+@every_mode
+@pytest.mark.parametrize(
+    ("m", "left", "right", "dtype", "exchanged"),
+    [
+        (1027, jq.Scheme(E5M2, (128,)), jq.Scheme(E4M3, (128, 128)), BF16, True),
+        (1275, jq.Scheme("int8", TOKEN), jq.Scheme("int8", (128, 256)), F32, True),
+        (1024, jq.Scheme(E4M3, (128,)), jq.Scheme(E4M3), F16, True),
+        (1024, jq.Scheme(E4M3, (128,)), jq.Scheme(E4M3, (128, 64)), BF16, False),
+        (1024, jq.Scheme("uint8", TOKEN), jq.Scheme("int8", (128, 128)), BF16, False),
+    ],
+    ids=str,
+)
+def test_a_weight_in_tiles_changes_places_with_many_tokens(
+    mode, kernels, m, left, right, dtype, exchanged
+):
+    check(mode, m, 256, 371, left, right, dtype)
+    assert {(k.exchanged, k.tokens, k.sides) for k in kernels} == {(exchanged, 128, 3)}
+
+
 @running_modes
 @pytest.mark.parametrize(("m", "tiles", "band"), [(4600, 18, 9), (4800, 19, 10)])
 def test_bands_of_tiles_cover_the_result(mode, kernels, m, tiles, band):
