@@ -1,5 +1,6 @@
 """Decoding and prefill by the wall clock, at Llama-3-8B's sizes with random weights."""
 
+import dataclasses
 import functools
 import os
 import sys
@@ -16,6 +17,7 @@ from runner import Timers, normal
 from timing import wall_seconds
 
 import jaxquant as jq
+from jaxquant import testing
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "examples"))
 from llama import Config, Generator, Llama
@@ -30,6 +32,7 @@ CONFIG = Config(
     head_dim=128,
 )
 PREFILL, DECODED = 4096, 64  # Whole bursts are decoded.
+TOLERANCE = {"w4a16": 0.03, "w8a8": 0.1, "fp8": 0.2}
 
 
 def nbytes(model: Any) -> int:
@@ -60,6 +63,24 @@ def compiling(fn: Callable[[], Any]) -> float:
     return time.perf_counter() - start
 
 
+def check(recipe: str, scan: bool, tokens: int) -> None:
+    """Two layers at the same sizes give on the kernels what they give on XLA.
+
+    Bits that differ move a few 8-bit activations to another code, hence the tolerance.
+    """
+    model = random_model(dataclasses.replace(CONFIG, num_hidden_layers=2), scan)
+    model = jq.nnx.quantize_model(model, recipe)
+    prompt = jax.random.randint(jax.random.key(0), (1, tokens), 0, CONFIG.vocab_size)
+    with jq.implementation("xla"):
+        expected = last_logits(model, prompt)
+    testing.assert_product(last_logits(model, prompt), expected, tolerance=TOLERANCE[recipe])
+
+
+@jax.jit
+def last_logits(model: Llama, prompt: jax.Array) -> jax.Array:
+    return model.head(model.hidden_states(prompt)[:, -1])
+
+
 def prepare_inference(recipe: str, scan: bool) -> Timers:
     model, extra = build(recipe, scan)
     timers: Timers = {"weights": lambda: nbytes(model) / 1e9, "extra": lambda: extra / 1e9}
@@ -75,12 +96,13 @@ def prepare_inference(recipe: str, scan: bool) -> Timers:
         timers["decode compile"] = lambda: seconds
     if recipe != "w4a16" and not scan:
         prompt = jax.random.randint(jax.random.key(0), (1, PREFILL), 0, CONFIG.vocab_size)
-        step = jax.jit(lambda model, prompt: model.head(model.hidden_states(prompt)[:, -1]))
-        prefill = functools.partial(step, model, prompt)
+        prefill = functools.partial(last_logits, model, prompt)
         prefill_seconds = compiling(prefill)
         assert jnp.isfinite(prefill()).all()
         timers["prefill"] = lambda: 1e3 * wall_seconds([prefill], 3)[0]
         timers["prefill compile"] = lambda: prefill_seconds
+    if recipe != "bfloat16":  # Only now, so that the compiling above finds nothing cached.
+        check(recipe, scan, 1 if recipe == "w4a16" else PREFILL)
     return timers
 
 

@@ -24,6 +24,9 @@ WEIGHTS |= {
 }
 # With fast accumulation.
 WEIGHTS |= {f"fp8 x fp8 fast{end}": WEIGHTS["fp8"] for end in ("", " alone")}
+# Activations are quantized in groups of 128.
+WEIGHTS |= {f"fp8 x fp8 in blocks{end}": jq.Scheme(FP8, (128, 128)) for end in ("", " alone")}
+WEIGHTS["int4 transposed, float32"] = WEIGHTS["int4 transposed"]
 
 
 class Case(NamedTuple):
@@ -48,8 +51,9 @@ CASES = sorted(
         *_cases(4096, 14336, (2,), "int8", "fp8", peers=True),
         *_cases(4096, 14336, (16,), "nf4", "mxfp4", "nvfp4", peers=True),
         *_cases(4096, 14336, (4096,), *(work for work in WEIGHTS if " x " in work), peers=True),
-        *_cases(4096, 14336, (16,), "int8 x int8", "fp8 x fp8", peers=True),
-        *_cases(4096, 14336, (16, 4096), "int4 transposed"),
+        *_cases(4096, 14336, (1, 16), "int8 x int8", "fp8 x fp8 fast", peers=True),
+        *_cases(4096, 14336, (16,), "fp8 x fp8", "fp8 x fp8 alone", peers=True),
+        *_cases(4096, 14336, (16, 4096), "int4 transposed", "int4 transposed, float32"),
         *_cases(4096, 14336, (13,), "int4", "int8"),
         *_cases(4096, 14336, (256, 4096, 8192), "int4", "int8", peers=True),
         *_cases(14336, 4096, (256, 640, 8192), "int4", "int8"),

@@ -30,7 +30,10 @@ def prepare(case: Case) -> Timers:
     x, w = normal((case.m, case.k), 1), normal((case.k, case.n), 0)
     scheme = WEIGHTS[case.work]
     q = jq.quantize(w, scheme, implementation="xla")
-    by_token = jq.Scheme(scheme.format, (None,))
+    if "blocks" in case.work:  # Packed along K, as a recipe does it.
+        q = jq.quantize(w.T, scheme, implementation="xla").T
+    x = x.astype(jnp.float32) if "float32" in case.work else x
+    by_token = jq.Scheme(scheme.format, (128 if "blocks" in case.work else None,))
     left = jq.quantize(x, by_token) if " x " in case.work else x
     multiply = functools.partial(jq.matmul, precision=FAST if "fast" in case.work else None)
 
@@ -45,7 +48,7 @@ def prepare(case: Case) -> Timers:
     if case.m == 1:
         words = jax.lax.bitcast_convert_type(q.packed.reshape(-1, 2048, 4), jnp.int32)
         timers["floor"] = gpu_timer(lambda words: words.sum(1), words)
-    qwix_does_it = "alone" not in case.work and "fast" not in case.work
+    qwix_does_it = not any(word in case.work for word in ("alone", "fast", "blocks"))
     if case.with_peers and qwix_does_it and runner.has("qwix"):
         import qwix_peer
 

@@ -2,6 +2,7 @@
 
 import functools
 import math
+import statistics
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -31,7 +32,7 @@ def prepare(case: Case) -> Timers:
     peers: dict[str, list[Product]] = {}
     if "alone" in case.work:
         x = (20 * x).to(weight.codes.dtype)
-        peers["PyTorch"] = [_eight_bit(x, weight.codes, "fast" in case.work)]
+        peers["PyTorch"] = [_eight_bit(x, weight.codes, case.work)]
     elif case.work.startswith("int4"):
         peers["PyTorch"] = [_tinygemm(x, weight)]
     if "alone" not in case.work and runner.has("gemlite"):
@@ -51,6 +52,8 @@ def prepare(case: Case) -> Timers:
 def _weight(case: Case) -> Weight:
     group = (WEIGHTS[case.work].block or (None,))[0] or case.k
     scale = torch.rand(case.n, case.k // group, device="cuda") + 0.5
+    if "blocks" in case.work:
+        scale = scale[::128].repeat_interleave(128, 0)
     offset = torch.zeros_like(scale)
     if case.work.startswith(("int8", "fp8")):
         dtype = torch.int8 if case.work.startswith("int8") else torch.float8_e4m3fn
@@ -87,7 +90,7 @@ def _gemlite(work: str, x: Any, weight: Weight) -> list[Product]:
     from gemlite import helper
 
     gemlite.set_autotune("fast")
-    dtype, arguments = torch.bfloat16, {}
+    dtype, arguments, scale = torch.bfloat16, {}, weight.scale
     if work.startswith("int4"):
         builders, arguments = [helper.A16W4_HQQ_INT(dtype=dtype)], {"zeros": weight.offset}
     elif work == "mxfp4":
@@ -100,12 +103,14 @@ def _gemlite(work: str, x: Any, weight: Weight) -> list[Product]:
         builders = [helper.A8W8_int8_dynamic(dtype=dtype)]
     elif work == "fp8 x fp8 fast":
         builders = [helper.A8W8_fp8_dynamic(dtype=dtype)]
+    elif work == "fp8 x fp8 in blocks":
+        builders, scale = [helper.A8W8_fp8_dynamic(dtype=dtype, block_quant=True)], scale[::128]
     else:
         return []
 
     def make(builder: Any) -> Callable[[], Any]:
         # A layer keeps 8-bit codes as they are given, and all its copies would share them in L2.
-        layer = builder.from_weights(weight.codes.clone(), scales=weight.scale.clone(), **arguments)
+        layer = builder.from_weights(weight.codes.clone(), scales=scale.clone(), **arguments)
         return lambda: layer(x)
 
     for builder in builders:
@@ -113,16 +118,20 @@ def _gemlite(work: str, x: Any, weight: Weight) -> list[Product]:
     return [functools.partial(make, builder) for builder in builders]
 
 
-def _eight_bit(a: Any, b: Any, fast: bool) -> Product:
+def _eight_bit(a: Any, b: Any, work: str) -> Product:
     """`_int_mm` applies no scales. `_scaled_mm` uses fast accumulation where we do."""
     scales = torch.ones(len(a), 1, device="cuda"), torch.ones(1, len(b), device="cuda")
+    if "blocks" in work:
+        groups = a.shape[1] // 128
+        shapes = (groups, len(a)), (len(b) // 128, groups)
+        scales = tuple(torch.ones(shape, device="cuda").T for shape in shapes)
 
     def make() -> Callable[[], Any]:
         own = b.clone().T
         if a.dtype == torch.int8:
             return lambda: torch._int_mm(a, own)
         return lambda: torch._scaled_mm(
-            a, own, *scales, out_dtype=torch.bfloat16, use_fast_accum=fast
+            a, own, *scales, out_dtype=torch.bfloat16, use_fast_accum="fast" in work
         )
 
     return make
@@ -138,6 +147,9 @@ def _fastest(products: list[Product], reference: Any, tolerance: float, size: in
             for call in calls * 9:
                 call()
             torch.cuda.synchronize()
-        return sum(event.device_time_total for event in profile.key_averages()) / (9 * len(calls))
+        kernels = [e for e in profile.events() if e.device_type == torch.autograd.DeviceType.CUDA]
+        times = [e.device_time for e in sorted(kernels, key=lambda e: e.time_range.start)]
+        rounds = torch.tensor(times).tensor_split(9)
+        return statistics.median(float(each.sum()) for each in rounds) / len(calls)
 
     return min(map(measure, products))

@@ -19,13 +19,14 @@ from runner import Timers, normal
 from timing import wall_seconds
 
 import jaxquant as jq
-from jaxquant import testing
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "examples"))
 from llama import Block
 
 TRAINING = 4, 2048
 ROUNDS = {20: 5, 1: 25}  # By the steps in a turn.
+# Against bfloat16's gradients. Rounding to 4 bits gives about 0.2, and unrelated weights 1.4.
+TOLERANCE = 0.35
 TRAINED = {
     "bfloat16": None,
     "w4a16": "w4a16",
@@ -38,6 +39,14 @@ TRAINED = {
 }
 
 
+@jax.jit
+def relative_errors(actual: list[jax.Array], expected: list[jax.Array]) -> jax.Array:
+    def norm(x: jax.Array) -> jax.Array:
+        return jnp.linalg.norm(x.astype(jnp.float32).ravel())
+
+    return jnp.stack([norm(a - b) / norm(b) for a, b in zip(actual, expected, strict=True)])
+
+
 def prepare() -> Timers:
     floats = Block(CONFIG, dtype=jnp.bfloat16, rngs=nnx.Rngs(0))
     x = normal((*TRAINING, CONFIG.hidden_size), 0)
@@ -47,24 +56,26 @@ def prepare() -> Timers:
         return jnp.square(block(x, angles, None, 0)[0].astype(jnp.float32)).mean()
 
     @jax.jit
-    def step(block: Block, x: jax.Array) -> Any:
+    def step(block: Block, x: jax.Array, rate: jax.Array) -> Any:
         value, (gradients, dx) = jax.value_and_grad(loss, (0, 1))(block, x)
-        return value, dx, jax.tree.map(lambda w, g: w - 1e-3 * g, block, gradients)
+        return value, dx, jax.tree.map(lambda w, g: w - rate * g, block, gradients)
 
-    pending = []
+    pending, rate = [], jnp.bfloat16(1e-3)
     with ThreadPoolExecutor() as pool:
         for name, recipe in TRAINED.items():
             block = floats if recipe is None else jq.nnx.prepare(floats, recipe)
             with jq.implementation("xla" if "XLA" in name else "auto"):
-                pending.append((pool.submit(step.lower(block, x).compile), block))
+                pending.append((pool.submit(step.lower(block, x, rate).compile), block))
     steps = [functools.partial(compiled.result(), block, x) for compiled, block in pending]
-    for other in steps[1:]:
-        testing.assert_close(other()[0], steps[0]()[0], rtol=0.05)
+    huge = jnp.bfloat16(1e12)  # The new weights are then a multiple of their gradients.
+    for name, other in zip(TRAINED, steps, strict=True):
+        errors = relative_errors(*(jax.tree.leaves(each(huge)) for each in (other, steps[0])))
+        assert (errors < TOLERANCE).all(), f"{name}'s gradients are off: {errors}"
 
     def milliseconds(count: int) -> list[float]:
         def run(step: Any) -> Any:
             for _ in range(count):
-                result = step()
+                result = step(rate)
             return result
 
         runs = [functools.partial(run, step) for step in steps]
