@@ -96,6 +96,9 @@ def _limbs(codes: jax.Array, offset: jax.Array | None) -> list[_Limb]:
 def _dot(a: _Limb, b: _Limb, length: jax.Array) -> jax.Array:
     """The sum of (a - a_zero) * (b - b_zero) over `length` terms. Codes past those are 0."""
     (a_codes, a_zero), (b_codes, b_zero) = a, b
+    if 1 in (a_codes.shape[1], b_codes.shape[1]):
+        # On a CPU, JAX 0.12.1 cannot compile a vector's product that is fused with its rounding.
+        a_codes, b_codes = lax.optimization_barrier((a_codes, b_codes))
     total = jnp.einsum("bmk,bnk->bmn", a_codes, b_codes, preferred_element_type=jnp.int32)
     if b_zero is not None:
         total -= a_codes.sum(-1, jnp.int32)[:, :, None] * b_zero.astype(jnp.int32)[:, None, :]

@@ -228,3 +228,14 @@ def test_new_values_do_not_retrace():
 def test_bad_input(call, error, message):
     with pytest.raises(error, match=message):
         call(tensor((8, 3), "int8"))
+
+
+def test_one_token_times_a_weight_that_is_quantized_in_the_same_program():
+    def operands(x, w):
+        return jq.quantize(x, jq.Scheme("int8", (None,))), jq.quantize(
+            w, jq.Scheme("int8", (None, 1))
+        )
+
+    arrays = testing.make_array("normal", (1, 32)), testing.make_array("normal", (32, 16))
+    y = jax.jit(lambda *arrays: jq.matmul(*operands(*arrays)))(*arrays)
+    testing.assert_product(y, oracle.matmul(*operands(*arrays)))
