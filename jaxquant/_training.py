@@ -58,9 +58,9 @@ def _mapped(arrays: Any, places: Any, how: _Backward) -> tuple[jax.Array, int]:
 
     Mapping a `custom_vjp` would give each example a gradient of the whole weight, to be added up.
     """
-    if places[2] is not None:
+    if [place is not None for place in places] != [True, True, False]:
         return jax.vmap(functools.partial(_attach, how), tuple(places))(*arrays), 0
-    y, x = jax.vmap(lambda *both: both, tuple(places[:2]))(*arrays[:2])
+    y, x = (jnp.moveaxis(arrays[i], places[i], 0) for i in range(2))
     how = dataclasses.replace(how, axes=how.axes.with_leading_axis())
     return _gradients.bind(y, x, arrays[2], how=how), 0
 
@@ -93,15 +93,17 @@ def _forward(how: _Backward, y: Any, x: Any, weight: Any) -> tuple[jax.Array, Sa
     with choice.implementation(how.implementation):
         tokens = how.axes.left.free
         codes = _quantize(x.value, how.recipe.activations, tokens) if weight.perturbed else None
-    arrays = codes, weight.value if x.perturbed else None
+    # The sum is never computed under jit. It tells a second derivative that the codes depend on x.
+    arrays = codes, weight.value if x.perturbed else None, x.value.sum()
     types = tuple((primal.value.dtype, meshes.spec_of(primal.value)) for primal in (x, weight))
-    return y.value, Saved(arrays, types)
+    y = _gradients.bind(y.value, x.value, weight.value, how=how)  # For an outer `grad`.
+    return y, Saved(arrays, types)
 
 
 def _backward(how: _Backward, saved: Saved, dy: Any) -> tuple[None, Any, Any]:
     if isinstance(dy, SymbolicZero):
         return None, None, None
-    (x, weight), (x_type, weight_type) = saved.arrays, saved.static
+    (x, weight, x_sum), (x_type, weight_type) = saved.arrays, saved.static
 
     def gradient(other: QTensor, axes: Contraction, dtype: Any, spec: Any) -> jax.Array:
         operands = _usage.as_input(_quantize(dy, how.recipe.gradients, axes.left.contracted)), other
@@ -118,16 +120,39 @@ def _backward(how: _Backward, saved: Saved, dy: Any) -> tuple[None, Any, Any]:
             dx = gradient(codes, how.axes.transposed(), *x_type)
         if x is not None:
             dweight = gradient(_usage.as_input(x), how.axes.swapped().transposed(), *weight_type)
-    return None, dx, dweight
+    return None, _final(dx, (dy, weight)), _final(dweight, (dy, x_sum))
 
 
 _attach.defvjp(_forward, _backward, symbolic_zeros=True)
 
 
+@jax.custom_vjp
+def _final(gradient: jax.Array | None, sources: Any) -> jax.Array | None:
+    """`gradient`, whose own derivative by `sources` raises, where it would be zero."""
+    return gradient
+
+
+def _refuse(_: None, cotangent: Any) -> tuple[None, None]:
+    if cotangent is None or isinstance(cotangent, SymbolicZero):
+        return None, None
+    raise TypeError(
+        "A recipe with gradients= has no second derivative, because its backward pass multiplies "
+        "codes. Remove gradients= from the layers that a gradient of a gradient passes through."
+    )
+
+
+_final.defvjp(lambda gradient, _: (gradient and gradient.value, None), _refuse, symbolic_zeros=True)
+
+
 def _quantize(x: jax.Array, format: Any, summed: Axes) -> QTensor:
     """One scale along `summed`. Zeros, which change no sum, fill those axes up for the kernel."""
     lengths = [x.shape[axis] for axis in summed]
-    if summed and math.prod(lengths) % _SUMMED_AT_ONCE:
+    if any(map(jax.export.is_symbolic_dim, lengths)):
+        raise ValueError(
+            f"gradients= sums over tokens in 8 bits, and cannot for the symbolic shape {x.shape}. "
+            "Export the step for a fixed shape."
+        )
+    if math.prod(lengths) % _SUMMED_AT_ONCE:
         longest = summed[lengths.index(max(lengths))]
         unit = _SUMMED_AT_ONCE // math.gcd(_SUMMED_AT_ONCE, math.prod(lengths) // max(lengths))
         x = _padded(x, longest, -x.shape[longest] % unit)

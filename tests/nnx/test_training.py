@@ -138,6 +138,28 @@ def test_one_token_or_output_has_kernels_for_its_gradients(subscripts, shape):
     assert [use.path for use in uses] == ["pallas"] * 6
 
 
+def test_a_value_from_value_and_grad_keeps_its_gradient():
+    model = jq.nnx.prepare(linear(), INT8)
+    outer = jax.jit(jax.grad(lambda *args: jax.value_and_grad(loss, (0, 1))(*args)[0], (0, 1)))
+    assert_near(outer(model, X), gradients(model, X), 1e-6)
+
+
+@pytest.mark.parametrize("inner", [0, 1])
+def test_a_second_derivative_is_refused(inner):
+    def penalty(*args):
+        # This loss is linear, so each gradient depends on the other operand alone.
+        return jax.tree.leaves(jax.grad(lambda m, x: m(x).sum(), inner)(*args))[0].sum()
+
+    with pytest.raises(TypeError, match="no second derivative"):
+        jax.eval_shape(jax.grad(penalty, 1 - inner), jq.nnx.prepare(linear(), INT8), X)
+
+
+def test_a_symbolic_number_of_tokens_is_refused():
+    x = jax.ShapeDtypeStruct(jax.export.symbolic_shape("b, 32"), X.dtype)
+    with pytest.raises(ValueError, match="for a fixed shape"):
+        jax.eval_shape(gradients, jq.nnx.prepare(linear(), INT8), x)
+
+
 def test_the_input_is_saved_as_codes_and_only_for_the_weight():
     model = jq.nnx.prepare(linear(), INT8)
 
