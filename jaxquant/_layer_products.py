@@ -235,16 +235,13 @@ def _with_gradient(
     multiply: Callable[..., jax.Array], y: jax.Array, x: jax.Array, weight: QTensor
 ) -> jax.Array:
     """`y`, which passes to `x` the gradient that `multiply(x, weight)` would."""
-    like, implementation = jax.typeof(x), choice.lenient()
+    own = functools.partial(multiply, implementation=choice.lenient())
+    name = f"The backward pass of {_usage.name_of(weight) or 'a weight'}"
 
-    def backward(weight: QTensor, dy: jax.Array) -> tuple[jax.Array, jax.Array, None]:
-        # The product is linear, so any point will do, and its value is never computed under jit.
-        sharding = like.sharding if like.sharding.mesh.explicit_axes else None
-        zeros, _ = varying_together(jnp.zeros(like.shape, like.dtype, out_sharding=sharding), dy)
-        with _usage.muted():
-            _, pull = jax.vjp(lambda a: multiply(a, weight, implementation=implementation), zeros)
-        return dy, pull(dy)[0], None
+    def forward(y: jax.Array, x: jax.Array, weight: QTensor) -> tuple[jax.Array, Any]:
+        with _usage.named(name):  # This product's value is never computed under jit.
+            return identity(y, x, weight), jax.vjp(lambda a: own(a, weight), x)[1]
 
     identity: Any = jax.custom_vjp(lambda y, x, weight: y)
-    identity.defvjp(lambda y, x, weight: (y, weight), backward)
+    identity.defvjp(forward, lambda pull, dy: (dy, *pull(dy), None))
     return identity(*varying_together(y, x, weight))

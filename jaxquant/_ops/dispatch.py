@@ -215,7 +215,8 @@ def _backward(how: _Product, saved: list[Saved], dy: Any) -> tuple[Any, Any]:
         if isinstance(other, Parts):
             back = dataclasses.replace(how, axes=axes.transposed(), dtype=dtype)
             if obstacle := kernels.why_not(dy, other, back.axes, how.precision, dtype):
-                if how.path in ("auto", "pallas"):
+                is_product = back.axes.right.contracted  # An outer one needs no kernel.
+                if how.path in ("auto", "pallas") and is_product and not _usage.is_recording():
                     name = "The backward pass of a weight"
                     _warn_of_xla(name, other.shape, other.layout.scheme, obstacle)
                 back = dataclasses.replace(back, path="xla")

@@ -98,6 +98,12 @@ def test_a_backward_pass_that_misses_the_kernels_warns(hopper):
         jax.eval_shape(jax.grad(lambda x: (x @ q).sum()), X)
 
 
+def test_the_backward_pass_of_a_vector_needs_no_kernel(hopper):
+    q = jq.quantize(jnp.ones(64), "int8")
+    with warnings.catch_warnings(action="error", category=UserWarning):
+        assert jax.eval_shape(jax.grad(lambda x: (x @ q).sum()), X).shape == X.shape
+
+
 @pytest.mark.parametrize("recipe", ["w8a8", "w8a16"])
 @pytest.mark.parametrize("implementation", ["auto", "xla"])
 def test_a_frozen_layer_keeps_its_choice_in_the_backward_pass(hopper, recipe, implementation):

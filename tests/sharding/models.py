@@ -120,6 +120,26 @@ def test_training_and_converting(mesh, recipe):
     assert is_split(found["down"]["kernel"].get_value(), SPECS["down"], mesh)
 
 
+@slow
+@pytest.mark.parametrize("way", ["without set_mesh", "vmap"])
+@pytest.mark.parametrize("gradients", [None, "int8"])
+def test_the_gradient_of_a_sharded_input_through_an_8_bit_layer(gradients, way):
+    mesh, x = MESHES["explicit"], normal(4, 2, 32)
+    recipe = jq.Recipe.named("w8a8", gradients=gradients)
+    make = jq.nnx.prepare if gradients else jq.nnx.quantize_model
+    layer = make(nnx.Linear(32, 32, rngs=nnx.Rngs(0)), recipe)
+
+    @jax.jit
+    @jax.grad
+    def gradient(x, layer):
+        return ((jax.vmap(layer) if way == "vmap" else layer)(x) ** 2).sum()
+
+    placed = put(x, P("data"), mesh), jax.device_put(layer, jax.NamedSharding(mesh, P()))
+    with jax.set_mesh(mesh if way == "vmap" else None):
+        found = gradient(*placed)
+    assert_close(found, gradient(x, layer))
+
+
 @pytest.mark.parametrize("tokens", [64, pytest.param(6, marks=slow)])
 def test_8_bit_gradients_on_an_explicitly_sharded_batch(tokens):
     mesh, x = MESHES["explicit"], normal(tokens, 32)
