@@ -42,7 +42,9 @@ def multiply(
     """
     m, n = (kernel.n, kernel.m) if kernel.exchanged else (kernel.m, kernel.n)
     x, weight = edges.in_row_tiles(x), edges.in_row_tiles(weight)
-    per_token, per_channel = jax.tree.map(_in_whole_rows, (per_token, per_channel))
+    per_token, per_channel = jax.tree.map(
+        functools.partial(_in_whole_rows, kernel.mapped), (per_token, per_channel)
+    )
     stages, paired = kernel.stages(len(per_token)), kernel.peers > 1
     emptied = (
         functools.partial(plgpu.ClusterBarrier, collective_axes=("peer",))
@@ -81,9 +83,11 @@ def multiply(
     return y[:m, :n]
 
 
-def _in_whole_rows(array: jax.Array) -> jax.Array:
+def _in_whole_rows(mapped: bool, array: jax.Array) -> jax.Array:
     """The copy engine needs rows of whole 16 bytes, unless there is only one."""
-    return array[0] if array.shape[0] == 1 else jnp.pad(array, ((0, 0), (0, -array.shape[1] % 4)))
+    if mapped or len(array) > 1:
+        array = jnp.pad(array, ((0, 0), (0, -array.shape[1] % 4)))
+    return array[0] if len(array) == 1 else array
 
 
 class _Block:

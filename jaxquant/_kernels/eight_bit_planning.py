@@ -28,6 +28,7 @@ class Kernel:
         sides: the warpgroups that multiply, with 64 rows of the weight each.
         exchanged: the caller's weight takes the place of x, since a whole tile of it shares each
             scale. A thread then reads 3 scales for a run's sum, where it would read 34.
+        mapped: `vmap` gives the operands a leading axis.
     """
 
     m: int
@@ -42,6 +43,7 @@ class Kernel:
     out_dtype: np.dtype
     interpret: bool
     exchanged: bool = False
+    mapped: bool = False
 
     @property
     def rows(self) -> int:

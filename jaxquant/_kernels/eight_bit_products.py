@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import math
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -108,8 +109,14 @@ def _multiply(
     in_tiles = scale_runs and len(per_token) == 1 and (width >= n or width % SCALED_SUMS == 0)
     if in_tiles and tiles == (SCALED_SUMS, 3) and m >= _EXCHANGED_TOKENS:
         kernel = dataclasses.replace(kernel, m=n, n=m, exchanged=True)
-        return eight_bit.multiply(kernel, b, a, per_channel, per_token)
-    return eight_bit.multiply(kernel, a, b, per_token, per_channel)
+        return _launch(kernel, b, a, per_channel, per_token)
+    return _launch(kernel, a, b, per_token, per_channel)
+
+
+def _launch(kernel: Kernel, *arrays: Any) -> jax.Array:
+    own = functools.partial(eight_bit.multiply, kernel)
+    mapped = functools.partial(eight_bit.multiply, dataclasses.replace(kernel, mapped=True))
+    return batching.unless_mapped(own, mapped)(*arrays)
 
 
 def _signed(rows: Rows) -> tuple[jax.Array, jax.Array | None]:

@@ -147,6 +147,17 @@ def test_vmap(mode):
     exercise(mode, compare, jax.vmap(jq.matmul, (0, None)), a, b)
 
 
+@every_mode
+@pytest.mark.parametrize("fn", [jq.matmul, jax.vmap(jq.matmul)], ids=["batch", "vmap"])
+@pytest.mark.parametrize(("m", "n", "fmt"), [(1, 48, "int8"), (3, 50, "uint8"), (8, 1, E4M3)])
+def test_a_batch_of_weights_with_any_number_of_scales(mode, fn, m, n, fmt):
+    a = testing.make_tensor("normal", (2, m, 64), jq.Scheme(fmt, TOKEN)).quantized
+    b = testing.make_tensor("normal", (2, 64, n), jq.Scheme(fmt, CHANNEL)).quantized
+    exercise(
+        mode, functools.partial(testing.assert_product, expected=oracle.matmul(a, b)), fn, a, b
+    )
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("dtype", [BF16, F32])
 @pytest.mark.parametrize("shift", [0, 1])
