@@ -19,6 +19,7 @@ from runner import Timers, normal
 from timing import wall_seconds
 
 import jaxquant as jq
+from jaxquant import testing
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "examples"))
 from llama import Block
@@ -69,6 +70,7 @@ def prepare() -> Timers:
     steps = [functools.partial(compiled.result(), block, x) for compiled, block in pending]
     huge = jnp.bfloat16(1e12)  # The new weights are then a multiple of their gradients.
     for name, other in zip(TRAINED, steps, strict=True):
+        testing.assert_close(other(rate)[0], steps[0](rate)[0], rtol=0.05)
         errors = relative_errors(*(jax.tree.leaves(each(huge)) for each in (other, steps[0])))
         assert (errors < TOLERANCE).all(), f"{name}'s gradients are off: {errors}"
 
