@@ -29,9 +29,10 @@ def prepare_bfloat16(k: int, n: int, m: int) -> Timers:
 def prepare(case: Case) -> Timers:
     x, w = normal((case.m, case.k), 1), normal((case.k, case.n), 0)
     scheme = WEIGHTS[case.work]
-    q = jq.quantize(w, scheme, implementation="xla")
     if "blocks" in case.work:  # Packed along K, as a recipe does it.
         q = jq.quantize(w.T, scheme, implementation="xla").T
+    else:
+        q = jq.quantize(w, scheme, implementation="xla")
     x = x.astype(jnp.float32) if "float32" in case.work else x
     by_token = jq.Scheme(scheme.format, (128 if "blocks" in case.work else None,))
     left = jq.quantize(x, by_token) if " x " in case.work else x

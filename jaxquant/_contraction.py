@@ -26,6 +26,11 @@ class Side:
     def order(self) -> Axes:
         return self.batch + self.free + self.contracted
 
+    @property
+    def across(self) -> "Side":
+        """The same operand in a product that sums over its free axes instead."""
+        return Side(self.batch, self.contracted, self.free)
+
     def sizes(self, shape: Shape) -> tuple[int, int, int]:
         batch, free, contracted = (
             math.prod(shape[a] for a in axes) for axes in (self.batch, self.free, self.contracted)
@@ -114,7 +119,7 @@ class Contraction:
         at = tuple(self.result_order.index(i) for i in range(len(self.result_order)))
         return Contraction(
             Side(at[:b], at[b : b + m], at[b + m :]),
-            Side(self.right.batch, self.right.contracted, self.right.free),
+            self.right.across,
             tuple(self.left.order.index(a) for a in range(len(self.left.order))),
         )
 

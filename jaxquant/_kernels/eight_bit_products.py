@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxquant._contraction import Contraction, Side
+from jaxquant._contraction import Contraction
 from jaxquant._kernels import batching, device, eight_bit
 from jaxquant._kernels.eight_bit_planning import (
     ONE_SUM,
@@ -55,8 +55,7 @@ def product(
     interpret: bool,
     fast_accumulation: bool,
 ) -> jax.Array:
-    across = Side(axes.right.batch, axes.right.contracted, axes.right.free)
-    width = run_block(weight, across)[1]
+    width = run_block(weight, axes.right.across)[1]
     multiply = functools.partial(_multiply, dtype, interpret, fast_accumulation, width)
     y = batching.over_batch(multiply, rows_of(x, axes.left), rows_of(weight, axes.right))
     return axes.unflatten(y, x.shape, weight.shape)

@@ -5,7 +5,7 @@ import functools
 import jax
 import numpy as np
 
-from jaxquant._contraction import Contraction, Side
+from jaxquant._contraction import Contraction
 from jaxquant._kernels import batching, decoding, device, transposed
 from jaxquant._parts import Parts
 from jaxquant._rows import Rows, rows_of
@@ -13,24 +13,20 @@ from jaxquant._rows import Rows, rows_of
 NAME = "transposed weight-only kernel"
 
 
-def _stored_side(axes: Contraction) -> Side:
-    return Side(axes.right.batch, axes.right.contracted, axes.right.free)
-
-
 def takes(weight: Parts, axes: Contraction) -> bool:
-    return bool(axes.right.free) and _stored_side(axes).order == weight.order != axes.right.order
+    return bool(axes.right.free) and axes.right.across.order == weight.order != axes.right.order
 
 
 def why_not(x: jax.Array, weight: Parts, axes: Contraction) -> str | None:
     if weight.offset is not None and weight.offset.dtype != weight.layout.format.code_dtype:
         return f"the transposed kernel's offsets are codes, not {weight.offset.dtype}"
-    return decoding.why_not(weight, _stored_side(axes))
+    return decoding.why_not(weight, axes.right.across)
 
 
 def product(
     x: jax.Array, weight: Parts, axes: Contraction, dtype: np.dtype, interpret: bool
 ) -> jax.Array:
-    side = _stored_side(axes)
+    side = axes.right.across
     multiply = functools.partial(_multiply, decoding.groups_come_first(side), dtype, interpret)
     y = batching.over_batch(
         multiply, axes.left.flatten(x), decoding.regrouped(rows_of(weight, side))

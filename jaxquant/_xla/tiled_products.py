@@ -14,7 +14,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxquant import _codec, _packing
-from jaxquant._contraction import Contraction, Side
+from jaxquant._contraction import Contraction
 from jaxquant._parts import Parts
 from jaxquant._rows import Rows, rows_of
 
@@ -33,7 +33,7 @@ def applies(x: jax.Array | Parts, weight: Parts, axes: Contraction) -> bool:
 def product(x: jax.Array, weight: Parts, axes: Contraction) -> jax.Array:
     side, multiply = axes.right, _along_rows
     if weight.order[-1] in side.free:
-        side, multiply = Side(side.batch, side.contracted, side.free), _across_rows
+        side, multiply = side.across, _across_rows
     rows = rows_of(weight, side)
     scale, offset = jax.tree.map(lambda array: array.astype(x.dtype), (rows.scale, rows.offset))
     operands = axes.left.flatten(x), dataclasses.replace(rows, scale=scale, offset=offset)
