@@ -93,7 +93,7 @@ def _forward(how: _Backward, y: Any, x: Any, weight: Any) -> tuple[jax.Array, Sa
     with choice.implementation(how.implementation):
         tokens = how.axes.left.free
         codes = _quantize(x.value, how.recipe.activations, tokens) if weight.perturbed else None
-    # The sum is never computed under jit. It tells a second derivative that the codes depend on x.
+    # The sum tells a second derivative that the codes depend on x. A jitted step drops it.
     arrays = codes, weight.value if x.perturbed else None, x.value.sum()
     types = tuple((primal.value.dtype, meshes.spec_of(primal.value)) for primal in (x, weight))
     y = _gradients.bind(y.value, x.value, weight.value, how=how)  # For an outer `grad`.

@@ -25,7 +25,7 @@ _STORED = ("int4", "uint4", "int8", "uint8", "float8_e4m3fn", "float8_e5m2")
 _LOADED = (jnp.float32, jnp.bfloat16, jnp.float16, jnp.int8, jnp.uint8)
 _BAND = 128
 _WORTH_A_LAUNCH = 2**18  # Below this many elements, XLA's fusion with its neighbours is faster.
-_SHORT_WAIT = 2**15  # The longest row that one thread block calibrates sooner than XLA does.
+_SHORT_WAIT = 2**15  # One thread block takes a whole row. It beats XLA at 14336, the longest timed.
 
 
 def why_not(
