@@ -1,10 +1,10 @@
 """A plain Llama in Flax NNX, with a KV cache and greedy generation.
 
-Nothing here knows of quantization: the layers are Flax's own, called in the usual way.
+The layers are Flax's own, called in the usual way. Only the cache knows of quantization.
 
     model = Llama(config, dtype=jnp.bfloat16, rngs=nnx.Rngs(0))
     logits = model(tokens)
-    new_tokens = Generator(model, max_length=128).generate([1, 2, 3], count=20)
+    new_tokens = Generator(model, max_length=128, cache="int8").generate([1, 2, 3], count=20)
 """
 
 import dataclasses
@@ -18,6 +18,10 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 from jax.typing import DTypeLike
+
+import jaxquant as jq
+
+type Tokens = jax.Array | jq.QTensor  # The keys or the values of a cache.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -153,11 +157,26 @@ def _positive(
 
 
 class Cache(NamedTuple):
-    """The keys and values of the tokens so far."""
+    """The keys and values of the tokens so far, as (batch, max_length, key-value heads, head_dim).
 
-    keys: jax.Array  # (layers, batch, max_length, key-value heads, head_dim)
-    values: jax.Array
+    Each layer has tensors of its own, which a kernel reads where they lie. Layers that run under
+    `scan` have one stack of them.
+    """
+
+    keys: tuple[Tokens, ...] | Tokens
+    values: tuple[Tokens, ...] | Tokens
     length: jax.Array  # An array, so that one compiled step serves every position.
+
+    def appended(self, layer: Any, keys: jax.Array, values: jax.Array) -> "Cache":
+        """The cache with one layer's new tokens. `length` stays, as other layers still need it."""
+
+        def write(layers: Any, new: jax.Array) -> Any:
+            if not isinstance(layers, tuple):
+                return jq.dynamic_update_slice(layers, new[None], (layer, 0, self.length, 0, 0))
+            written = jq.dynamic_update_slice(layers[layer], new, (0, self.length, 0, 0))
+            return *layers[:layer], written, *layers[layer + 1 :]
+
+        return self._replace(keys=write(self.keys, keys), values=write(self.values, values))
 
 
 def _linear(inputs: int, outputs: int, bias: bool, dtype: DTypeLike, rngs: nnx.Rngs) -> nnx.Linear:
@@ -207,14 +226,15 @@ class Attention(nnx.Module):
                 q, k, v, is_causal=True, implementation="cudnn" if flash else None
             )
         else:
-            start = (layer, 0, cache.length, 0, 0)
-            cache = cache._replace(
-                keys=jax.lax.dynamic_update_slice(cache.keys, k[None], start),
-                values=jax.lax.dynamic_update_slice(cache.values, v[None], start),
+            cache = cache.appended(layer, k, v)
+            attended = jq.dot_product_attention(
+                q,
+                cache.keys[layer],
+                cache.values[layer],
+                key_value_seq_lengths=jnp.full(batch, cache.length + length),
+                is_causal=True,
+                align="end",
             )
-            k, v = cache.keys[layer], cache.values[layer]
-            visible = jnp.arange(k.shape[1]) <= cache.length + jnp.arange(length)[:, None]
-            attended = jax.nn.dot_product_attention(q, k, v, mask=visible[None, None])
         return self.o_proj(attended.reshape(batch, length, -1)), cache
 
 
@@ -290,11 +310,20 @@ class Llama(nnx.Module):
             return self.embed_tokens.attend(hidden)
         return self.lm_head(hidden)
 
-    def empty_cache(self, batch: int, max_length: int) -> Cache:
-        """A cache with room for `max_length` tokens."""
-        c = self.config
-        shape = (c.num_hidden_layers, batch, max_length, c.num_key_value_heads, c.head_dim)
-        return Cache(jnp.zeros(shape, self.dtype), jnp.zeros(shape, self.dtype), jnp.int32(0))
+    def empty_cache(self, batch: int, max_length: int, cache: str | None = None) -> Cache:
+        """A cache with room for `max_length` tokens, of floats or in a format such as "int8"."""
+        layers = self.config.num_hidden_layers
+        shape = batch, max_length, self.config.num_key_value_heads, self.config.head_dim
+
+        def empty(shape: tuple[int, ...]) -> tuple[Tokens, Tokens]:
+            if cache is None:
+                return jnp.zeros(shape, self.dtype), jnp.zeros(shape, self.dtype)
+            return jq.kv_cache(shape, cache, self.dtype)
+
+        if isinstance(self.layers, Block):
+            return Cache(*empty((layers, *shape)), jnp.int32(0))
+        keys, values = zip(*(empty(shape) for _ in range(layers)), strict=True)
+        return Cache(keys, values, jnp.int32(0))
 
     def extend(self, tokens: jax.Array, cache: Cache) -> tuple[jax.Array, Cache]:
         """Appends tokens (batch, length) to a cache, which must have room for them.
@@ -332,49 +361,30 @@ class Llama(nnx.Module):
         return self.norm(x), cache
 
 
+def next_tokens(model: Llama, tokens: jax.Array, cache: Cache) -> tuple[jax.Array, Cache]:
+    """The likeliest tokens (batch, 1) after `tokens`, and the cache that holds `tokens` too."""
+    logits, cache = model.extend(tokens, cache)
+    return jnp.argmax(logits, axis=-1, keepdims=True), cache
+
+
 class Generator:
     """Greedy decoding, of up to `max_length` tokens with the prompt.
 
     It compiles once for each shape of prompt and once for decoding, so keep it to reuse that work.
-    It holds the weights that the model had when it was made.
-
-    Each call to the device decodes `burst` tokens, since handing it a large model's weights can
-    take longer than one token does. The default is 8, or 1 on a CPU.
+    `cache` is the format of the keys and values, such as "int8". By default they are floats.
     """
 
-    def __init__(self, model: Llama, max_length: int, burst: int | None = None) -> None:
+    def __init__(self, model: Llama, max_length: int, cache: str | None = None) -> None:
         self.max_length = max_length
-        self.burst = burst or (1 if jax.default_backend() == "cpu" else 8)
-        # Walking a model's graph takes longer than a GPU takes over a token, so walk it once and
-        # hand jit a flat list.
-        graph, state = nnx.split(model)
-        self._weights, structure = jax.tree.flatten(state)
-
-        def step(
-            weights: list[jax.Array], tokens: jax.Array, cache: Cache | None
-        ) -> tuple[jax.Array, Cache]:
-            model = nnx.merge(graph, jax.tree.unflatten(structure, weights))
-            if cache is None:
-                cache = model.empty_cache(len(tokens), max_length)
-            logits, cache = model.extend(tokens, cache)
-            return jnp.argmax(logits, axis=-1, keepdims=True), cache
-
-        def steps(
-            weights: list[jax.Array], tokens: jax.Array, cache: Cache
-        ) -> tuple[list[jax.Array], Cache]:
-            def one(carry: tuple[jax.Array, Cache], _: None) -> tuple[Any, jax.Array]:
-                carry = step(weights, *carry)
-                return carry, carry[0]
-
-            (_, cache), new = jax.lax.scan(one, (tokens, cache), length=self.burst)
-            return list(new), cache
-
-        self._step, self._steps = jax.jit(step), jax.jit(steps, donate_argnames="cache")
+        self._empty_cache = functools.partial(model.empty_cache, max_length=max_length, cache=cache)
+        # Walking a model's graph takes longer than a GPU takes over a token, so it is walked once.
+        # The cache is donated, so that it is written in place.
+        self._step = nnx.jit_partial(jq.fuse(next_tokens), model, donate_argnums=2, graph=False)
 
     def stream(self, prompts: jax.Array | np.ndarray) -> Iterator[jax.Array]:
         """Yields tokens (batch, 1) that follow prompts (batch, length), up to `max_length`.
 
-        It does not wait for the device, so Python's work on one token overlaps the last one's.
+        Each token is started before the last one is handed out, so Python's work overlaps it.
         """
         length = prompts.shape[-1]
         if not 0 < length < self.max_length:
@@ -382,15 +392,21 @@ class Generator:
                 f"The prompt has {length} tokens, but max_length={self.max_length} allows 1 to "
                 f"{self.max_length - 1}."
             )
-        first, cache = self._step(self._weights, jnp.asarray(prompts), None)
-        new = [first]
-        yield first
-        for left in range(self.max_length - length - 1, 0, -self.burst):
-            new, cache = self._steps(self._weights, new[-1], cache)
-            yield from new[:left]
+        tokens, cache = self._step(jnp.asarray(prompts), self._empty_cache(len(prompts)))
+        for _ in range(self.max_length - length - 1):
+            following, cache = self._step(tokens, cache)
+            yield tokens
+            tokens = following
+        yield tokens
 
     def generate(self, prompt: Sequence[int], count: int, stop: Collection[int] = ()) -> list[int]:
         """The `count` tokens that follow one prompt, or those before the first in `stop`."""
+        return list(self.continuation(prompt, count, stop))
+
+    def continuation(
+        self, prompt: Sequence[int], count: int, stop: Collection[int] = ()
+    ) -> Iterator[int]:
+        """Yields the tokens of `generate`, each as soon as it is known."""
         if len(prompt) + count > self.max_length:
             raise ValueError(
                 f"{len(prompt)} prompt tokens and {count} new ones do not fit in "
@@ -398,4 +414,4 @@ class Generator:
             )
         stream = itertools.islice(self.stream(np.array([prompt], np.int32)), count)
         tokens = (token.item() for token in stream)
-        return list(itertools.takewhile(lambda token: token not in stop, tokens))
+        return itertools.takewhile(lambda token: token not in stop, tokens)

@@ -17,11 +17,13 @@ from jaxquant._model.params import (
     prepare_params,
     quantize_params,
 )
+from jaxquant._ops.attention import dot_product_attention
 from jaxquant._ops.convolution import conv_general_dilated
 from jaxquant._ops.dequantization import dequantize
 from jaxquant._ops.einsum import einsum
 from jaxquant._ops.empty import zeros
 from jaxquant._ops.kernel_choice import implementation
+from jaxquant._ops.kv_cache import kv_cache
 from jaxquant._ops.products import dot_general, matmul
 from jaxquant._ops.qtensor import QTensor, concatenate
 from jaxquant._ops.quantization import calibrate, fake_quantize, quantize
@@ -55,12 +57,14 @@ __all__ = [
     "dequantize",
     "dequantize_params",
     "dot_general",
+    "dot_product_attention",
     "dynamic_update_slice",
     "einsum",
     "explain",
     "fake_quantize",
     "fuse",
     "implementation",
+    "kv_cache",
     "load",
     "matmul",
     "partition",

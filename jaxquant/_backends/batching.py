@@ -34,14 +34,17 @@ def over_batch(
     return jax.vmap(folding)(x, weight)
 
 
-def unless_mapped(
-    single: Callable[..., jax.Array], under_vmap: Callable[..., jax.Array]
-) -> Callable[..., jax.Array]:
+def unless_mapped[T](single: Callable[..., T], under_vmap: Callable[..., T]) -> Callable[..., T]:
     """A function that calls `single`, except that `vmap` maps `under_vmap` in its place."""
     choosing: jax.custom_batching.custom_vmap = jax.custom_batching.custom_vmap(single)
-    choosing.def_vmap(lambda _, batched, *args: (_mapped(under_vmap, batched)(*args), True))
+
+    @choosing.def_vmap
+    def _(size: int, batched: PyTree, *args: PyTree) -> tuple[T, PyTree]:
+        result = _mapped(under_vmap, batched)(*args)
+        return result, jax.tree.map(lambda _: True, result)
+
     return choosing
 
 
-def _mapped(fn: Callable[..., jax.Array], batched: PyTree) -> Callable[..., jax.Array]:
+def _mapped[T](fn: Callable[..., T], batched: PyTree) -> Callable[..., T]:
     return jax.vmap(fn, tuple(jax.tree.map(lambda is_batched: 0 if is_batched else None, batched)))

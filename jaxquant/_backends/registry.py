@@ -1,16 +1,18 @@
 """Every kernel, in the order in which they are tried. A new kernel is one more line here."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jaxquant._backends.attention import Attention, AttentionKernel
 from jaxquant._backends.gpu import device
 from jaxquant._backends.gpu.elementwise import operations as elementwise
 from jaxquant._backends.gpu.portable import entry as portable
-from jaxquant._backends.gpu.portable import integer_product
+from jaxquant._backends.gpu.portable import integer_product, row_writing, siblings
+from jaxquant._backends.gpu.portable.attention import entry as attention
 from jaxquant._backends.gpu.sm90.eight_bit import entry as eight_bit
 from jaxquant._backends.gpu.sm90.eight_bit import narrow_weights
 from jaxquant._backends.gpu.sm90.transposed import entry as transposed
@@ -26,6 +28,7 @@ from jaxquant._backends.kernel import (
     RaggedKernel,
 )
 from jaxquant._tensor.parts import Parts
+from jaxquant._tensor.regions import RowWrite
 
 PRODUCTS: tuple[ProductKernel, ...] = (
     integer_product.KERNEL,
@@ -38,6 +41,10 @@ PRODUCTS: tuple[ProductKernel, ...] = (
 )
 RAGGED: tuple[RaggedKernel, ...] = (ragged.KERNEL, portable.RAGGED_KERNEL)
 ROUNDING: Kernel = elementwise.KERNEL
+ATTENTION: AttentionKernel = attention.KERNEL
+WRITING: Kernel = row_writing.KERNEL
+write_rows = row_writing.write
+multiply_siblings = siblings.multiply
 
 
 def find[K: MatrixKernel](
@@ -66,6 +73,34 @@ def find[K: MatrixKernel](
             return kernel
     # The kernel that came closest gives the reason. Of equals that is the last, which takes most.
     return of_rules or of_format or absence or "no kernel is meant for a product of this kind"
+
+
+def kind_of_siblings(product: Product, precision: lax.PrecisionLike, wanted: str) -> Hashable:
+    """What `multiply_siblings` needs its products to have in common, or None if it refuses this."""
+    kernel = portable.KERNEL
+    refusal = kernel.why_not_on(device.target(), wanted) or _why_not(kernel, product, precision)
+    if refusal or kernel.why_not_format(product.weight.layout.format):
+        return None
+    return siblings.kind_of(product)
+
+
+def why_not_attention(call: Attention, wanted: str) -> str | None:
+    """The reason that `ATTENTION` does not take `call`, or None if it does."""
+    leaves = jax.tree.leaves(call)
+    if np.float64 in (leaf.dtype for leaf in leaves):
+        return "the kernels have no float64"
+    if not all(isinstance(size, int) and size for leaf in leaves for size in leaf.shape):
+        return Absence("the kernels need concrete sizes that are not zero")
+    if reason := ATTENTION.why_not_on(device.target(), wanted):
+        return Absence(reason)
+    if call.query.dtype.name not in ATTENTION.activations:
+        return f"the {ATTENTION.name} takes queries of {', '.join(ATTENTION.activations)}"
+    return ATTENTION.why_not(call)
+
+
+def takes_rows(rows: RowWrite, wanted: str) -> bool:
+    """Whether `write_rows` takes this write."""
+    return not WRITING.why_not_on(device.target(), wanted) and row_writing.takes(rows)
 
 
 def _why_not(kernel: MatrixKernel, product: Product, precision: lax.PrecisionLike) -> str | None:

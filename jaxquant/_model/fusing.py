@@ -16,12 +16,13 @@ from jaxquant._core.types import PyTree
 from jaxquant._layer import layer_products
 from jaxquant._layer.recipe import Recipe
 from jaxquant._layer.weight_plan import Learned, Master
-from jaxquant._ops import kernel_choice
+from jaxquant._ops import kernel_choice, siblings
 from jaxquant._ops.dequantization import dequantize
 from jaxquant._ops.qtensor import QTensor
 from jaxquant._pytree import weight_leaves
 from jaxquant._pytree.weight_states import PreparedWeight, ServedWeight, Weight, main_part
-from jaxquant._tracing import calls, replay
+from jaxquant._tensor.base import is_written
+from jaxquant._tracing import calls, merging, replay
 from jaxquant._tracing.gathers import Gather
 from jaxquant._tracing.sites import Site
 from jaxquant._tracing.views import Value, View
@@ -35,6 +36,9 @@ def fuse[R](fn: Callable[..., R], *, strict: bool = False) -> Callable[..., R]:
     Each product with such a weight runs on its codes, and a lookup dequantizes only its rows. Any
     other use dequantizes the weight, or raises if that would leave a product's input unquantized
     against its recipe. `jq.explain` lists what happens to each.
+
+    On a GPU, the products of a few tokens that share an input run in one launch. That goes for a
+    model from `jq.nnx.quantize_model` too. Tensors from `zeros` and `kv_cache` stay QTensors.
 
     As under `jax.jit`, `fn` is traced once for each shape of its arrays. Other arguments stay
     Python values, and each new one is a new trace.
@@ -60,41 +64,64 @@ def fuse[R](fn: Callable[..., R], *, strict: bool = False) -> Callable[..., R]:
     callee = fn if any(map(_is_state, held)) else lambda *args, **kwargs: fn(*args, **kwargs)
 
     @calls.jit
-    def fused(call: calls.Call, method: calls.Function | None) -> PyTree:
+    def fused(call: calls.Call, method: calls.Function | None, places: tuple[int, ...]) -> PyTree:
         paths, leaves, tree = _flatten(call)
-        places = [at for at, leaf in enumerate(leaves) if weight_leaves.is_weight(leaf)]
         names = calls.names([paths[at] for at in places])
 
         def in_float(floats: Mapping[str, jax.Array]) -> PyTree:
             new = dict(enumerate(leaves)) | dict(zip(places, map(floats.get, names), strict=True))
-            copy = jax.tree.unflatten(tree, new.values())
-            return calls.with_updates(copy, lambda: calls.invoke(copy, method))
+            # NNX ties each variable to the trace that made it, so the closed ones are copied too.
+            copy = jax.tree.map(lambda leaf: leaf, jax.tree.unflatten(tree, new.values()))
+            before = calls.outline(copy)
+            result, updates = calls.with_updates(copy, lambda: calls.invoke(copy, method))
+            return result, updates, calls.outline(copy) == before
 
         weights = {name: leaves[at] for name, at in zip(names, places, strict=True)}
-        return evaluate(trace(in_float, weights), weights, strict=strict)
+        if not weights:
+            return _sharing_launches(lambda: in_float({}))
+        return _sharing_launches(lambda: evaluate(trace(in_float, weights), weights, strict=strict))
 
     def wrapper(*args: PyTree, **kwargs: PyTree) -> PyTree:
         call, method = calls.as_call(callee, args, kwargs)
-        if not any(map(weight_leaves.is_weight, _flatten(call)[1])):
+        leaves = _flatten(call)[1]
+        places = tuple(
+            at
+            for at, leaf in enumerate(leaves)
+            if weight_leaves.is_weight(leaf) and not is_written(leaf)
+        )
+        if not places and not any(_takes_codes(leaf) or is_written(leaf) for leaf in leaves):
             return fn(*args, **kwargs)
-        result, updates = fused(call, method)
+        result, updates, is_intact = fused(call, method, places)
+        if not places and (not is_intact or calls.updates_shared(call, updates)):
+            # A copy cannot stand for a model that gains an attribute or changes a shared variable.
+            return fn(*args, **kwargs)
         calls.update(call, updates)
         return result
 
     return functools.update_wrapper(wrapper, fn, updated=())
 
 
+def _sharing_launches[R](fn: Callable[[], R]) -> R:
+    """`fn()`, in which operations that do not wait for each other share launches."""
+    with siblings.offering():
+        jaxpr, result_of = calls.trace(lambda _: fn(), ())
+    return result_of(core.jaxpr_as_fun(merging.merged(jaxpr))())
+
+
 def _is_state(node: object) -> bool:
     return weight_leaves.is_weight(node) or weight_leaves.is_variable(node)
+
+
+def _takes_codes(node: PyTree) -> bool:
+    """Whether `node` is the variable of a `jq.nnx` layer, which multiplies by codes itself."""
+    return weight_leaves.is_variable(node) and node.has_metadata("quantized_from")
 
 
 def _flatten(call: calls.Call) -> tuple[list[KeyPath], list[PyTree], PyTreeDef]:
     """Flatten `call`, but leave closed the variables of `jq.nnx` layers, which take codes."""
 
     def is_leaf(node: PyTree) -> bool:
-        return weight_leaves.is_weight(node) or (
-            weight_leaves.is_variable(node) and node.has_metadata("quantized_from")
-        )
+        return weight_leaves.is_weight(node) or _takes_codes(node)
 
     pairs, tree = weight_leaves.flatten(call, is_leaf)
     return [path for path, _ in pairs], [leaf for _, leaf in pairs], tree

@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 from jax import lax
+from jax.custom_derivatives import SymbolicZero
 
 from jaxquant._core.types import PyTree
 
@@ -30,6 +31,23 @@ def straight_through(fn: Callable[[jax.Array], jax.Array], x: jax.Array) -> jax.
     wrapped = jax.custom_jvp(fn)
     wrapped.defjvps(lambda tangent, result, _: tangent.astype(result.dtype))
     return wrapped(x)
+
+
+def differentiated_as[A, R](plain: Callable[[A], R], fast: Callable[[A], R], operands: A) -> R:
+    """`fast(operands)`. Under differentiation, `plain` runs instead, which gives the same values."""
+    leaves, tree = jax.tree.flatten(operands)
+
+    def jvp(primals: PyTree, tangents: PyTree) -> tuple[R, R]:
+        moving = {at: t for at, t in enumerate(tangents) if not isinstance(t, SymbolicZero)}
+
+        def of_moving(new: dict[int, jax.Array]) -> R:
+            return plain(tree.unflatten([new.get(at, leaf) for at, leaf in enumerate(primals)]))
+
+        return jax.jvp(of_moving, ({at: primals[at] for at in moving},), (moving,))
+
+    wrapped: jax.custom_jvp[R] = jax.custom_jvp(lambda *leaves: fast(tree.unflatten(leaves)))
+    wrapped.defjvp(jvp, symbolic_zeros=True)
+    return wrapped(*leaves)
 
 
 def cast_as(gradient: jax.Array | None, primal: PyTree) -> PyTree:

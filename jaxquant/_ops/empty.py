@@ -16,7 +16,7 @@ from jaxquant._core.types import OutSharding, Shape
 from jaxquant._ops.qtensor import QTensor, from_parts
 from jaxquant._ops.sharding import meshes
 from jaxquant._tensor import calibration
-from jaxquant._tensor.base import with_transform
+from jaxquant._tensor.base import as_written, with_transform
 from jaxquant._tensor.input_transform import InputTransform
 from jaxquant._tensor.layout import Layout
 from jaxquant._tensor.parts import Parts, assemble
@@ -53,7 +53,7 @@ def zeros(
         parts = _zeros(layout, sizes)
     else:
         parts = _sharded_zeros(layout, sizes, out_sharding)
-    return with_transform(from_parts(parts, dtype), input_transform)
+    return as_written(with_transform(from_parts(parts, dtype), input_transform))
 
 
 def _as_shape(shape: int | Sequence[int]) -> Shape:

@@ -7,7 +7,7 @@ quantized `weight`. `_differentiable` runs them and gives them gradients.
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 
 import jax
 import numpy as np
@@ -22,7 +22,7 @@ from jaxquant._core import checks, exact, usage, warn
 from jaxquant._core.contraction import Contraction
 from jaxquant._core.scheme import Scheme
 from jaxquant._core.types import OutSharding, Shape
-from jaxquant._ops import kernel_choice, transformed_products
+from jaxquant._ops import kernel_choice, siblings, transformed_products
 from jaxquant._ops.autodiff import Saved, is_perturbed, varying_together
 from jaxquant._ops.dequantization import dequantize
 from jaxquant._ops.kernel_choice import Implementation
@@ -32,6 +32,8 @@ from jaxquant._tensor.base import BaseOperand, BaseQTensor, parts_of
 from jaxquant._tensor.parts import Parts
 
 FAST_ACCUMULATION = lax.DotAlgorithmPreset.ANY_F8_ANY_F8_F32_FAST_ACCUM
+
+type _Operands = tuple[xla.Factor, Parts]
 
 _for_the_gradient = jax.make_user_context(False)
 
@@ -68,6 +70,15 @@ class _Settings:
 
         product = self.product_of(x, weight)
         return registry.find(registry.PRODUCTS, product, self.precision, self.path)
+
+    def kind_of_siblings(self, x: xla.Factor, weight: Parts) -> Hashable:
+        """What the products have in common that can share this one's launch. None if none can."""
+        from jaxquant._backends import registry
+
+        if self.path == "xla" or meshes.is_automatic(meshes.mesh_of(x, weight)):
+            return None
+        kind = registry.kind_of_siblings(self.product_of(x, weight), self.precision, self.path)
+        return kind and (kind, self.path)
 
     def backward(self, dtype: np.dtype) -> "_Settings":
         """The settings of the cotangent times the weight, which is the gradient of `x`."""
@@ -154,7 +165,28 @@ def _packed_product(
             usage.record(operand, kernel_choice.as_explained(path), reason)
     if division:
         return _per_shard(settings, division, *operands)
-    return _jitted(settings, *varying_together(*operands))
+    operands = varying_together(*operands)
+    if siblings.is_offering() and (kind := settings.kind_of_siblings(*operands)):
+        return siblings.run(_alone, _together, kind, settings, operands)
+    return _jitted(settings, *operands)
+
+
+def _alone(settings: _Settings, operands: _Operands) -> jax.Array:
+    return _jitted(settings, *operands)
+
+
+def _together(settings: tuple[_Settings, ...], operands: list[_Operands]) -> list[jax.Array]:
+    """Several products in one launch."""
+    from jaxquant._backends import registry
+
+    def on_xla(operands: list[_Operands]) -> list[jax.Array]:
+        return [_on_xla(own, *pair) for own, pair in zip(settings, operands, strict=True)]
+
+    def on_kernel(operands: list[_Operands], interpret: bool) -> list[jax.Array]:
+        products = [own.product_of(*pair) for own, pair in zip(settings, operands, strict=True)]
+        return registry.multiply_siblings(products, interpret)
+
+    return kernel_choice.run(settings[0].path, on_xla, on_kernel, operands)
 
 
 def _describe(kernel_or_obstacle: ProductKernel | str) -> str:

@@ -51,6 +51,13 @@ def on_input(transform: InputTransform, x: jax.Array, ndim: int, places: Places)
     return _apply(transform, x, ndim, tuple(places.items()), False, input_dtype(transform, x.dtype))
 
 
+def on_result(
+    transform: InputTransform, y: jax.Array, ndim: int, places: Places, dtype: np.dtype
+) -> jax.Array:
+    """Undo on `y` the transform of a weight that has `ndim` axes, which lies along its outputs."""
+    return _apply(transform, y, ndim, tuple(places.items()), True, dtype)
+
+
 def input_dtype(transform: InputTransform, dtype: np.dtype) -> np.dtype:
     """The dtype of a transformed `x`. A scale or a rotation can leave float16's range."""
     grows = transform.scale is not None or transform.rotation is not None
@@ -116,7 +123,7 @@ def product(
     if not _lies_along(weight, free) or not _covered(weight, places):
         return multiply(x, in_float(weight), dtype)
     y = multiply(x, untransformed(weight), exact.working_dtype(dtype))
-    return _apply(weight.input_transform, y, weight.ndim, tuple(places.items()), True, dtype)
+    return on_result(weight.input_transform, y, weight.ndim, places, dtype)
 
 
 def _transform_of(operand: object) -> InputTransform | None:

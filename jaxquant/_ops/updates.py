@@ -14,7 +14,7 @@ from jax.typing import ArrayLike
 from jaxquant._core import checks, exact
 from jaxquant._core.scheme import QParams
 from jaxquant._core.types import PyTree, Shape
-from jaxquant._ops import elementwise_dispatch, kernel_choice
+from jaxquant._ops import elementwise_dispatch, kernel_choice, row_writes
 from jaxquant._ops.products import OperandLike, as_operand
 from jaxquant._ops.sharding import meshes
 from jaxquant._tensor import indexing, writing
@@ -23,7 +23,7 @@ from jaxquant._tensor.base import BaseOperand, BaseQTensor, parts_of
 from jaxquant._tensor.input_transform import InputTransform
 from jaxquant._tensor.layout import Layout
 from jaxquant._tensor.parts import Parts
-from jaxquant._tensor.regions import Region, ScatterOptions
+from jaxquant._tensor.regions import Region, RowWrite, ScatterOptions
 from jaxquant._tensor.straight_through import Rounding
 
 
@@ -125,9 +125,14 @@ def _write[Q: BaseQTensor](q: Q, update: BaseOperand, region: Region) -> Q:
     if isinstance(update, BaseQTensor):
         _check_same_basis(transform, update.input_transform)
         writing.check_alike(parts, new := parts_of(update), region)
+        written = _write_parts(parts, new, region)
     else:
-        new = _quantized(parts, jnp.broadcast_to(update, region.shape), region, transform)
-    written = _write_parts(parts, new, region)
+        x, rotation = jnp.broadcast_to(update, region.shape), transforms.rotation_alone(transform)
+        has_whole_rows = parts.ndim and region.spans[-1] == range(parts.shape[-1])
+        if has_whole_rows and rotation and transforms.rotation_alone(q.input_transform):
+            written = row_writes.write(_write_rows, RowWrite(parts, x, region, rotation))
+        else:
+            written = _write_parts(parts, _quantized(parts, x, region, transform), region)
     return dataclasses.replace(
         q,
         packed=written.packed,
@@ -135,6 +140,12 @@ def _write[Q: BaseQTensor](q: Q, update: BaseOperand, region: Region) -> Q:
         offset=written.offset,
         tensor_scale=written.tensor_scale,
     )
+
+
+def _write_rows(rows: RowWrite) -> Parts:
+    basis = InputTransform((-1,), rotation=rows.rotation) if rows.rotation > 1 else None
+    new = _quantized(rows.parts, rows.update, rows.region, basis)
+    return _write_parts(rows.parts, new, rows.region)
 
 
 def _quantized(parts: Parts, x: jax.Array, region: Region, basis: InputTransform | None) -> Parts:

@@ -35,9 +35,15 @@ def treescope_line(value: object, path: str | None, subtree_renderer: object) ->
 
 @dataclasses.dataclass(frozen=True)
 class _Why:
-    """A text that survives transformations, and that never makes two pytrees differ."""
+    """Notes that survive transformations, and that never make two pytrees differ.
+
+    Attributes:
+        text: why the library chose this weight's scheme, if it did.
+        is_written: whether the tensor is one that gets written, as a cache does, and so no weight.
+    """
 
     text: str = dataclasses.field(default="", compare=False)
+    is_written: bool = dataclasses.field(default=False, compare=False)
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -55,7 +61,7 @@ class BaseQTensor:
     # This node has no leaves, and its one key spells the layout. Orbax drops static fields but
     # checks keys, so it refuses to restore codes into another scheme.
     _record: dict[str, None] | None = None
-    _why: _Why = _Why()  # Why the library chose this weight's scheme, if it did.
+    _why: _Why = _Why()
 
     def __post_init__(self) -> None:
         rotation = getattr(self.input_transform, "rotation", None)
@@ -266,7 +272,8 @@ class BaseQTensor:
         """The tensor of these `parts`. `move(transform, *args)` rearranges its transform."""
         transform = self.input_transform and move(self.input_transform, *args)
         arrays = parts.packed, parts.scale, parts.offset, parts.tensor_scale
-        return type(self)(*arrays, self.dtype, parts.layout, self._name, transform)
+        q = type(self)(*arrays, self.dtype, parts.layout, self._name, transform)
+        return as_written(q) if is_written(self) else q
 
 
 type BaseOperand = jax.Array | BaseQTensor
@@ -301,6 +308,15 @@ def with_transform[Q: BaseQTensor](q: Q, transform: InputTransform | None) -> Q:
 def with_why[Q: BaseQTensor](q: Q, why: str) -> Q:
     """`q`, with the reason that the library chose its scheme, or "" if the user did."""
     return q if why == q._why.text else dataclasses.replace(q, _why=_Why(why))
+
+
+def as_written[Q: BaseQTensor](q: Q) -> Q:
+    """`q`, noted as a tensor that gets written, which `fuse` does not take for a weight."""
+    return dataclasses.replace(q, _why=_Why(is_written=True))
+
+
+def is_written(node: object) -> bool:
+    return isinstance(node, BaseQTensor) and node._why.is_written
 
 
 def parts_of(q: BaseQTensor) -> Parts:

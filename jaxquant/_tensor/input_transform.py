@@ -146,6 +146,14 @@ def needed_axes(transform: InputTransform, ndim: int) -> set[int]:
     return {*axes_of(transform, ndim), *(a for s in shapes for a in range(ndim) if s[a] != 1)}
 
 
+def rotation_alone(transform: InputTransform | None) -> int | None:
+    """The size of a transform that only rotates the last axis, 1 for no transform, or else None."""
+    if transform is None:
+        return 1
+    is_plain = transform.axis == (-1,) and not jax.tree.leaves(transform)
+    return (transform.rotation or 1) if is_plain else None
+
+
 def apply(
     transform: InputTransform,
     x: jax.Array,

@@ -10,6 +10,7 @@ from jax import lax
 
 from jaxquant._core.types import AnyArray, Axes, Shape
 from jaxquant._tensor.indexing import Selection
+from jaxquant._tensor.parts import Parts
 
 _STATIC = {"static": True}
 
@@ -90,6 +91,31 @@ class Region:
         at, count = self._gathered_at(axes), len(self.shape) - len(self.places)
         return jnp.moveaxis(array.at[key].get(mode="clip"), range(at, at + count), range(count))
 
+    def rows_in(self, shape: Shape) -> jax.Array:
+        """For each row of the update, its number among the rows of a tensor of `shape`.
+
+        Rows lie along the last axis, which the region must span. A row that is dropped gets -1.
+        """
+        options, places, rank = self.scatter or ScatterOptions(), self.places, len(self.shape) - 1
+        clips = lax.GatherScatterMode.from_any(options.mode) == lax.GatherScatterMode.CLIP
+        row, is_inside = jnp.zeros(self.shape[:-1], jnp.int32), jnp.array(True)
+        for axis, length in enumerate(shape[:-1]):
+            if (span := self.spans[axis]) is not None:
+                index = jnp.arange(span.start, span.stop, span.step, jnp.int32)
+            else:
+                index = jnp.asarray(self.indices[axis]).astype(jnp.int32)
+                if options.wrap_negative_indices:
+                    index = jnp.where(index < 0, index + length, index)
+                if self.scatter is None:
+                    size = self.shape[places[axis]]
+                    index = jnp.clip(index, 0, length - size) + jnp.arange(size, dtype=jnp.int32)
+                elif clips:
+                    index = jnp.clip(index, 0, length - 1)
+            later = rank - 1 - places[axis] if axis in places else len(places) - 1
+            index = index.reshape(index.shape + (1,) * later)
+            row, is_inside = row * length + index, is_inside & (index >= 0) & (index < length)
+        return jnp.where(is_inside, row, -1)
+
     def _term(self, axis: int) -> slice | AnyArray | None:
         if (span := self.spans[axis]) is None:
             return self.indices[axis]
@@ -103,3 +129,17 @@ class Region:
         """NumPy puts the gathered axes first, unless the index arrays stand side by side."""
         picked = [at for at, axis in enumerate(order) if self.spans[axis] is None]
         return picked[0] if picked and picked[-1] - picked[0] == len(picked) - 1 else 0
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False)
+class RowWrite:
+    """Floats of `region.shape` that are to replace whole rows along a tensor's last axis.
+
+    `rotation` is the size of the Hadamard blocks in whose basis the tensor's rows are, or 1.
+    """
+
+    parts: Parts
+    update: jax.Array
+    region: Region
+    rotation: int = dataclasses.field(metadata=_STATIC)

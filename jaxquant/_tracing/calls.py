@@ -128,5 +128,18 @@ def update(tree: PyTree, updates: dict[int, PyTree]) -> None:
         variables[at].set_raw_value(value)
 
 
+def updates_shared(tree: PyTree, updates: dict[int, PyTree]) -> bool:
+    """Whether one of `updates` is to a variable that `tree` holds in several places."""
+    variables = _variables(tree) if updates else []
+    places = collections.Counter(map(id, variables))
+    return any(places[id(variables[at])] > 1 for at in updates)
+
+
+def outline(tree: PyTree) -> tuple[jax.tree_util.PyTreeDef, list[int]]:
+    """What changes with any mutation of `tree`, other than a new value in one of its variables."""
+    nodes, structure = jax.tree.flatten(tree, weight_leaves.is_variable)
+    return structure, list(map(id, nodes))
+
+
 def _variables(tree: PyTree) -> list[PyTree]:
     return list(filter(weight_leaves.is_variable, jax.tree.leaves(tree, weight_leaves.is_variable)))

@@ -3,6 +3,7 @@
 # Each folder here imports only those before it: _graph, _layers, _state, _fusing, _models.
 
 from jaxquant.nnx._layers.ranges import FakeQuantize
+from jaxquant.nnx._models.attention import MultiHeadAttention
 from jaxquant.nnx._models.loading import load_weights
 from jaxquant.nnx._models.modules import Conv, Embed, Linear
 from jaxquant.nnx._models.planning import plan
@@ -14,6 +15,7 @@ __all__ = [
     "Embed",
     "FakeQuantize",
     "Linear",
+    "MultiHeadAttention",
     "Quantized",
     "convert",
     "load_weights",

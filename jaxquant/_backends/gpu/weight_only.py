@@ -53,7 +53,7 @@ def multiply(of_matrices: MatrixProduct, product: Product, interpret: bool) -> j
     """Run a product of any rank as products of matrices."""
     axes, groups_first = product.axes, decoding.groups_come_first(product.axes.right)
     one = functools.partial(of_matrices, groups_first, product.dtype, interpret)
-    y = batching.over_batch(one, _activations(product), weight_of(product.weight, axes.right))
+    y = batching.over_batch(one, activations_of(product), weight_of(product.weight, axes.right))
     return axes.unflatten(y, product.x.shape, product.weight.shape)
 
 
@@ -74,7 +74,7 @@ class ExpertTiles[Plan]:
         return y.reshape(*tiles.shape[:2], -1)
 
 
-def _activations(product: Product) -> jax.Array | Rows:
+def activations_of(product: Product) -> jax.Array | Rows:
     """The activations as (batch, tokens, inputs): floats, or codes with one scale for each token.
 
     Codes are kept only where a result with more bits than bfloat16 shows that their sums are exact.

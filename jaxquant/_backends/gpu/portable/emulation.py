@@ -20,30 +20,35 @@ _UNWRITTEN = 0xFF
 def launch(
     program: Program,
     name: str,
-    result: jax.ShapeDtypeStruct,
+    result: PyTree,
     blocks: int,
     warps: int,
     shared_bytes: int,
-) -> Callable[..., jax.Array]:
+    in_place: bool = False,
+) -> Callable[..., PyTree]:
     """`ptx.launch`, for any device."""
+    types = jax.tree.map(lambda like: jax.ShapeDtypeStruct(like.shape, like.dtype), result)
 
     def as_buffer(array: np.ndarray) -> Buffer:
         return Buffer(
             np.ascontiguousarray(array).reshape(-1).view(np.uint8), array.shape, array.dtype
         )
 
-    def on_host(*inputs: PyTree) -> np.ndarray:
-        output = np.full(result.size * result.dtype.itemsize, _UNWRITTEN, np.uint8).view(
-            result.dtype
-        )
-        buffers = jax.tree.map(as_buffer, (*inputs, output))
+    def unwritten(like: jax.ShapeDtypeStruct) -> np.ndarray:
+        memory = np.full(like.size * like.dtype.itemsize, _UNWRITTEN, np.uint8)
+        return memory.view(like.dtype).reshape(like.shape)
+
+    def on_host(given: PyTree, *inputs: PyTree) -> PyTree:
+        outputs = jax.tree.map(np.array, given) if in_place else jax.tree.map(unwritten, types)
+        buffers = jax.tree.map(as_buffer, (*inputs, outputs))
         with np.errstate(all="ignore"):
             for block in range(blocks):
                 program(_EmulatedThread(block, warps, shared_bytes), *buffers)
-        return output.reshape(result.shape)
+        return outputs
 
-    def run(*inputs: PyTree) -> jax.Array:
-        return jax.pure_callback(on_host, result, *inputs, vmap_method="sequential")
+    def run(*inputs: PyTree) -> PyTree:
+        given = result if in_place else None
+        return jax.pure_callback(on_host, types, given, *inputs, vmap_method="sequential")
 
     return jax.named_call(run, name=name)
 
@@ -59,9 +64,9 @@ class _EmulatedThread:
         self._batches: list[list[tuple[np.ndarray, np.ndarray]]] = [[]]
 
     def loop[State](
-        self, count: int, body: Callable[[Register, State], State], state: State
+        self, count: Value, body: Callable[[Register, State], State], state: State
     ) -> State:
-        for i in range(count):
+        for i in range(np.unique(count).item()):
             state = body(self.constant(i), state)
         return state
 
@@ -74,6 +79,15 @@ class _EmulatedThread:
 
     def as_float(self, word: Register) -> Register:
         return word.view(np.float32)
+
+    def as_word(self, value: Register) -> Register:
+        return value.view(np.uint32)
+
+    def exp2(self, value: Register) -> Register:
+        return np.exp2(value)
+
+    def shuffle(self, value: Register, lane: Register) -> Register:
+        return value[self.index // WARP * WARP + lane]
 
     def constant(self, value: Value) -> Register:
         return np.full(self.index.shape, value, np.uint32)
@@ -102,8 +116,9 @@ class _EmulatedThread:
         exact = self._halves(a, dtype) * self._halves(b, dtype) + self._halves(c, dtype)
         return exact.astype(dtype).view(np.uint32)[:, 0]
 
-    def to_pair(self, value: Register, dtype: DTypeLike) -> Register:
-        return value.astype(dtype).repeat(2).view(np.uint32)
+    def to_pair(self, value: Register, dtype: DTypeLike, high: Register = None) -> Register:
+        halves = np.stack([value, value if high is None else high], 1)
+        return halves.astype(dtype).view(np.uint32)[:, 0]
 
     def from_float16(self, word: Register) -> Register:
         return self._halves(word, np.float16)[:, 0].astype(np.float32)

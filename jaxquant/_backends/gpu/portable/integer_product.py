@@ -1,4 +1,4 @@
-"""A few tokens of int8 times 4-bit integers, as under "w4a8", on the integer tensor core.
+"""A few tokens of int8 times integers of 4 or 8 bits, as under "w4a8", on the integer tensor core.
 
 This is the kernel of `product.py` with another inner step. One mask turns four codes into bytes,
 and the tokens are multiplied as they are, so no launch is spent on dequantizing them.
@@ -27,20 +27,24 @@ _BASE = 1.5 * 2**23
 _BYTES = 0x01010101
 
 
-class _Block(product.Block):
+class Block(product.Block):
     """The program of one thread, which sums each step in integers and then scales the sum."""
 
     def prepare(self) -> float:
         self.base = self.thread.constant(int(np.float32(_BASE).view(np.uint32)))
         # Flipping a signed code's top bit makes it unsigned, and half its range too large.
-        self.flip = 8 if self.problem.format.signed else 0
+        fmt = self.problem.format
+        self.flip = 2 ** (fmt.bits - 1) if fmt.signed else 0
         return 1
 
     def read_codes(self, stage: Register, row: int) -> list[Register]:
         """A run as words of four unsigned codes. `packing.py` describes their order."""
+        words = self.tiles[0].read(self.thread, stage, self.row, self.run, below=row)
+        if self.problem.format.bits == 8:
+            return [word ^ self.flip * _BYTES for word in words]
         return [
             self.thread.mask_and_flip(nibbles, 15 * _BYTES, self.flip * _BYTES)
-            for word in self.tiles[0].read(self.thread, stage, self.row, self.run, below=row)
+            for word in words
             for nibbles in (word, word >> 4)
         ]
 
@@ -49,6 +53,8 @@ class _Block(product.Block):
         thread, tile = self.thread, self.tiles[1]
         token = at_most(thread, self.quad + first_column, tile.rows - 1)
         words = tile.read(thread, stage, token, self.run)
+        if self.problem.format.bits == 8:
+            return words
         # The first word of codes holds numbers 0, 16, 1 and 17, and the second 8, 24, 9 and 25.
         return [
             thread.permute(words[i], words[i + 4], selector)
@@ -101,6 +107,13 @@ def _why_not(operands: Product[Parts]) -> str | None:
     return entry.KERNEL.why_not(operands)
 
 
+def takes(operands: Product) -> bool:
+    """Whether `Block` can multiply these operands, of which only 4 bits get a launch of their own."""
+    x, fmt = operands.x, operands.weight.layout.format
+    has_bytes = isinstance(x, Parts) and x.layout.format.name in KERNEL.activations
+    return has_bytes and fmt.kind == "integer" and fmt.bits in (4, 8) and not _why_not(operands)
+
+
 def _product(operands: Product[Parts], interpret: bool) -> jax.Array:
     x, weight, axes = operands.x, operands.weight, operands.axes
     groups_first = decoding.groups_come_first(axes.right)
@@ -119,7 +132,7 @@ def _multiply(
     parameters = codes.parameters_of(entry.in_powers_of_two(rows), groups_first)
     [token_scale] = codes.parameters_of(x, groups_first=False)
     arrays = x.packed, rows.packed, parameters, factor, token_scale, None
-    return product.multiply(_Block, problem, planning.plan(problem), dtype, interpret, *arrays)
+    return product.multiply(Block, problem, planning.plan(problem), dtype, interpret, *arrays)
 
 
 KERNEL = ProductKernel(

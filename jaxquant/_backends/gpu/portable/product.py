@@ -72,7 +72,7 @@ def multiply(
         middle = token_tiles // 2
         return jnp.concatenate([of_tiles(0, middle), of_tiles(middle, token_tiles)])
     if problem.group:
-        parameters = list(map(_in_whole_words, parameters))
+        parameters = list(map(in_whole_words, parameters))
     y = (emulation if interpret else ptx).launch(
         lambda *buffers: block(problem, plan, partial_dtype, *buffers).start(),
         "portable",
@@ -84,7 +84,7 @@ def multiply(
     return functools.reduce(operator.add, list(y)).astype(dtype)
 
 
-def _in_whole_words(array: jax.Array) -> jax.Array:
+def in_whole_words(array: jax.Array) -> jax.Array:
     """The smallest copy is of 4 bytes, so rows must be multiples of that."""
     missing = -array.shape[-1] % max(4 // array.dtype.itemsize, 1)
     return jnp.pad(array, [(0, 0)] * (array.ndim - 1) + [(0, missing)]) if missing else array

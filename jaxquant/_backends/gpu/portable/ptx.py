@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.experimental import pallas as pl
 from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.extend.mlir import ir
@@ -30,18 +31,26 @@ _WIDTHS = {1: "u8", 2: "u16", 4: "b32", 8: "v2.b32", 16: "v4.b32"}
 def launch(
     program: Program,
     name: str,
-    result: jax.ShapeDtypeStruct,
+    result: PyTree,
     blocks: int,
     warps: int,
     shared_bytes: int,
-) -> Callable[..., jax.Array]:
-    """The function from input arrays to `result` that runs `program` in each thread of a grid."""
+    in_place: bool = False,
+) -> Callable[..., PyTree]:
+    """The function from input arrays to `result` that runs `program` in each thread of a grid.
+
+    `result` is a pytree of shapes and dtypes. With `in_place` it holds arrays, which the program
+    writes into.
+    """
+    outputs, structure = jax.tree.flatten(result)
 
     def body(*refs: PyTree, shared: PyTree) -> None:
+        first = len(refs) - len(outputs)
+        refs = *refs[:first], structure.unflatten(refs[first:])
         leaves, tree = jax.tree.flatten(refs, lambda node: hasattr(node, "shape"))
         types = [(ref.shape, ref.dtype) for ref in leaves]
-
-        kinds = plgpu.RefType(), *[_INPUT] * (len(leaves) - 1), plgpu.RefType()
+        written = [plgpu.RefType()] * len(outputs)
+        kinds = plgpu.RefType(), *[_INPUT] * (len(leaves) - len(outputs)), *written
 
         @plgpu.inline_mgpu(arg_types=(plgpu.Layout.WG_SPLAT(()), *kinds))
         def run(
@@ -56,17 +65,29 @@ def launch(
 
         run(lax.axis_index("block"), shared, *leaves)
 
-    return launching.kernel(
+    kernel = launching.kernel(
         body,
         name,
         interpret=False,
-        out_type=result,
+        out_type=[] if in_place else outputs,
         scratch_types={"shared": plgpu.SMEM((shared_bytes,), jnp.uint8)},
         grid=(blocks,),
         grid_names=("block",),
         num_threads=warps // 4,
         thread_name="warpgroup",
     )
+
+    def call(*inputs: PyTree) -> PyTree:
+        if not in_place:
+            return structure.unflatten(kernel(*inputs))
+
+        def write(refs: Sequence[PyTree]) -> None:
+            kernel(*inputs, *refs)
+
+        # Unlike `jax.new_ref`, this leaves no effect for the program around it to handle.
+        return structure.unflatten(pl.run_state(write)(outputs))
+
+    return call
 
 
 class _PtxThread:
@@ -79,11 +100,11 @@ class _PtxThread:
         [self._one] = _ptx("mov.u32 $0, %lanemask_eq; popc.b32 $0, $0;", "r")
 
     def loop[State](
-        self, count: int, body: Callable[[Register, State], State], state: State
+        self, count: Value, body: Callable[[Register, State], State], state: State
     ) -> State:
         leaves, tree = jax.tree.flatten(state)
 
-        @mgpu.fori(mgpu.c(count, _integer(32)), leaves)
+        @mgpu.fori(_operand(count), leaves)
         def run(i: ir.Value, leaves: list[Register]) -> list[Register]:
             return jax.tree.leaves(body(_register(i), jax.tree.unflatten(tree, leaves)))
 
@@ -98,6 +119,15 @@ class _PtxThread:
 
     def as_float(self, word: Register) -> Register:
         return _register(arith.bitcast(ir.F32Type.get(), _operand(word)))
+
+    def as_word(self, value: Register) -> Register:
+        return _register(arith.bitcast(_integer(32), _operand(value)))
+
+    def exp2(self, value: Register) -> Register:
+        return _ptx("ex2.approx.ftz.f32 $0, $1;", "f", value)[0]
+
+    def shuffle(self, value: Register, lane: Register) -> Register:
+        return _ptx("shfl.sync.idx.b32 $0, $1, $2, 31, -1;", "f", value, lane, ordered=True)[0]
 
     def constant(self, value: int) -> Register:
         return _ptx("mul.lo.u32 $0, $1, $2;", "r", self._one, value)[0]
@@ -116,8 +146,9 @@ class _PtxThread:
     def multiply_add(self, a: Value, b: Value, c: Value, dtype: DTypeLike) -> Register:
         return _ptx(f"fma.rn.{_name(dtype)}x2 $0, $1, $2, $3;", "r", a, b, c)[0]
 
-    def to_pair(self, value: Register, dtype: DTypeLike) -> Register:
-        return _ptx(f"cvt.rn.{_name(dtype)}x2.f32 $0, $1, $1;", "r", value)[0]
+    def to_pair(self, value: Register, dtype: DTypeLike, high: Register = None) -> Register:
+        high = value if high is None else high
+        return _ptx(f"cvt.rn.{_name(dtype)}x2.f32 $0, $1, $2;", "r", high, value)[0]
 
     def from_float16(self, word: Register) -> Register:
         text = ".reg .b16 low, high; mov.b32 {low, high}, $1; cvt.f32.f16 $0, low;"

@@ -16,7 +16,8 @@ WARP = 32
 ADDRESSABLE = 2**32  # An address within a buffer is a uint32, so a buffer has fewer bytes.
 
 # A uint32, a float32 or a truth value, of which each thread has its own. Python's arithmetic,
-# bitwise and comparison operators work on it. Its class is up to the `Thread`.
+# bitwise and comparison operators work on it. Its class is up to the `Thread`, and `+=` and
+# its like may change it in place.
 type Register = Any
 # An operand may also be a constant.
 type Value = Register | int | float
@@ -43,9 +44,9 @@ class Thread(Protocol):
     block: Register
 
     def loop[State](
-        self, count: int, body: Callable[[Register, State], State], state: State
+        self, count: Value, body: Callable[[Register, State], State], state: State
     ) -> State:
-        """As `lax.fori_loop` from 0. The state is a pytree of registers."""
+        """As `lax.fori_loop` from 0, on a pytree of registers. The block must agree on `count`."""
 
     def when(self, condition: Register, body: Callable[[], None]) -> None:
         """Run `body` if `condition` holds, on which the whole block must agree."""
@@ -55,6 +56,15 @@ class Thread(Protocol):
 
     def as_float(self, word: Register) -> Register:
         """The float32 that has the bits of `word`."""
+
+    def as_word(self, value: Register) -> Register:
+        """The inverse of `as_float`."""
+
+    def exp2(self, value: Register) -> Register:
+        """Two to the power of a float32, to 22 bits, with zero for a subnormal result."""
+
+    def shuffle(self, value: Register, lane: Register) -> Register:
+        """The float32 `value` of another lane of this warp. All lanes must ask together."""
 
     def constant(self, value: int) -> Register:
         """A uint32 that stays in a register, where a literal would be loaded for each use."""
@@ -74,8 +84,8 @@ class Thread(Protocol):
     def multiply_add(self, a: Value, b: Value, c: Value, dtype: DTypeLike) -> Register:
         """`a * b + c` for pairs, rounded once, and with subnormals kept."""
 
-    def to_pair(self, value: Register, dtype: DTypeLike) -> Register:
-        """A float32, rounded into both halves of a pair."""
+    def to_pair(self, value: Register, dtype: DTypeLike, high: Register = None) -> Register:
+        """A float32, rounded into both halves of a pair, unless `high` is given for the second."""
 
     def from_float16(self, word: Register) -> Register:
         """The float16 in the low half of a word, as a float32."""
@@ -121,12 +131,16 @@ class Thread(Protocol):
         """Wait for the whole block, and for all but its latest `unfinished` batches of copies."""
 
 
-# A program takes the thread, then a Buffer for each input array, and last one for its result.
+# A program takes the thread, then Buffers in place of the input arrays, and last of the results.
 type Program = Callable[..., None]
 
 
 def at_most(thread: Thread, value: Register, limit: Value) -> Register:
     return thread.select(value < limit, value, limit)
+
+
+def at_least(thread: Thread, value: Register, limit: Value) -> Register:
+    return thread.select(value > limit, value, limit)
 
 
 def divide(value: Register, divisor: int) -> tuple[Register, Register]:
