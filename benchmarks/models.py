@@ -1,4 +1,4 @@
-"""Decoding and prefill by the wall clock, at Llama-3-8B's sizes with random weights."""
+"""Memory, and prefill by the wall clock, at Llama-3-8B's sizes with random weights."""
 
 import dataclasses
 import functools
@@ -20,7 +20,7 @@ import jaxquant as jq
 from jaxquant import testing
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "examples"))
-from llama import Config, Generator, Llama
+from llama import Config, Llama
 
 CONFIG = Config(
     vocab_size=128256,
@@ -31,7 +31,7 @@ CONFIG = Config(
     num_key_value_heads=8,
     head_dim=128,
 )
-PREFILL, DECODED = 4096, 64  # Whole bursts are decoded.
+PREFILL = 4096
 TOLERANCE = {"w4a16": 0.03, "w8a8": 0.1, "fp8": 0.2}
 
 
@@ -84,16 +84,6 @@ def last_logits(model: Llama, prompt: jax.Array) -> jax.Array:
 def prepare_inference(recipe: str, scan: bool) -> Timers:
     model, extra = build(recipe, scan)
     timers: Timers = {"weights": lambda: nbytes(model) / 1e9, "extra": lambda: extra / 1e9}
-    if recipe in ("bfloat16", "w4a16"):
-        generator = Generator(model, max_length=512)
-        tokens = generator.stream(jnp.ones((1, 1), jnp.int32))
-        seconds = compiling(lambda: [next(tokens) for _ in range(1 + generator.burst)])
-
-        def decode() -> jax.Array:
-            return [next(tokens) for _ in range(DECODED)][-1]
-
-        timers["decode"] = lambda: 1e3 * wall_seconds([decode], 3)[0] / DECODED
-        timers["decode compile"] = lambda: seconds
     if recipe != "w4a16" and not scan:
         prompt = jax.random.randint(jax.random.key(0), (1, PREFILL), 0, CONFIG.vocab_size)
         prefill = functools.partial(last_logits, model, prompt)
@@ -112,7 +102,7 @@ def main() -> None:
     # Each model starts as 16 GB of floats, so two at a time fit in 80 GB.
     groups = [[(recipe, scan) for recipe in ("bfloat16", "w4a16")] for scan in (False, True)]
     groups.append([("w8a8", False), ("fp8", False)])
-    columns = ("weights", "extra", "decode", "decode compile", "prefill", "prefill compile")
+    columns = ("weights", "extra", "prefill", "prefill compile")
     rows = []
     for group in groups:
         results = runner.run(
@@ -126,8 +116,6 @@ def main() -> None:
         "Layers",
         "Weights, GB",
         "Extra to quantize, GB",
-        "Decode, ms a token",
-        "Its compiling, s",
         f"Prefill of {PREFILL}, ms",
         "Its compiling, s",
     ]

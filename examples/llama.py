@@ -21,6 +21,8 @@ from jax.typing import DTypeLike
 
 import jaxquant as jq
 
+PROMPT_PIECE = 512  # A longer prompt is read in pieces, whose attention scores fit in memory.
+
 type Tokens = jax.Array | jq.QTensor  # The keys or the values of a cache.
 
 
@@ -392,7 +394,9 @@ class Generator:
                 f"The prompt has {length} tokens, but max_length={self.max_length} allows 1 to "
                 f"{self.max_length - 1}."
             )
-        tokens, cache = self._step(jnp.asarray(prompts), self._empty_cache(len(prompts)))
+        cache = self._empty_cache(len(prompts))
+        for first in range(0, length, PROMPT_PIECE):
+            tokens, cache = self._step(jnp.asarray(prompts[:, first : first + PROMPT_PIECE]), cache)
         for _ in range(self.max_length - length - 1):
             following, cache = self._step(tokens, cache)
             yield tokens

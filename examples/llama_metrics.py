@@ -49,8 +49,7 @@ def tokens_per_second(generator: Generator, prompt: Sequence[int], count: int) -
     jax.block_until_ready(next(stream))
     start = time.perf_counter()
     jax.block_until_ready(list(itertools.islice(stream, count)))
-    decoded = count + -count % generator.burst  # The device finishes its last burst.
-    return decoded / (time.perf_counter() - start)
+    return count / (time.perf_counter() - start)
 
 
 class Scorer:

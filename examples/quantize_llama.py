@@ -3,6 +3,7 @@
 python examples/quantize_llama.py
 python examples/quantize_llama.py --model path/to/checkpoint --recipe w4a16 nf4 --text book.txt
 python examples/quantize_llama.py --recipe w4a16 --method search auto
+python examples/quantize_llama.py --recipe w4a16 --cache int8
 python examples/quantize_llama.py --recipe w4a16 --save small
 python examples/quantize_llama.py --load small/w4a16.safetensors model-Q4_0.gguf path/to/gptq
 python examples/quantize_llama.py --model model-Q4_0.gguf --tokenizer path/to/checkpoint
@@ -14,7 +15,7 @@ import itertools
 import os
 import tempfile
 import textwrap
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -96,12 +97,10 @@ def compare(args: argparse.Namespace) -> list[Result]:
         progress(f"Scoring {name}")
         score = scorer(model)
         progress(f"Generating with {name}")
-        generator = Generator(model, max_length=len(prompt) + args.new_tokens + 1)
-        sample = tokenizer.decode(
-            generator.generate(prompt, args.new_tokens, stop), skip_special_tokens=True
-        )
+        generator = Generator(model, max_length=len(prompt) + args.new_tokens + 1, cache=args.cache)
+        new_tokens = generator.continuation(prompt, args.new_tokens, stop)
+        sample = show_as_it_comes(f"Sample from {name}", tokenizer, new_tokens)
         speed = tokens_per_second(generator, prompt, args.new_tokens)
-        show(f"Sample from {name}", sample)
         nbytes = true_bytes(model)
         return Result(name, nbytes, 8 * nbytes / weights, score, speed, sample)
 
@@ -206,6 +205,22 @@ def show(title: str, body: str) -> None:
     print(f"{title}:\n{textwrap.indent(body.strip(), '    ')}\n", flush=True)
 
 
+def show_as_it_comes(title: str, tokenizer: CompiledTokenizer, tokens: Iterable[int]) -> str:
+    """Prints the text of `tokens` as `show` does, but token by token, and returns it."""
+    print(f"{title}:", flush=True)
+    so_far: list[int] = []
+    text = printed = ""
+    for token in tokens:
+        so_far.append(token)
+        text = tokenizer.decode(so_far, skip_special_tokens=True)
+        # A character may take several tokens, and until its last it reads as U+FFFD.
+        whole = textwrap.indent(text.rstrip("\ufffd").strip(), "    ")
+        print(whole[len(printed) :], end="", flush=True)
+        printed = whole
+    print(textwrap.indent(text.strip(), "    ")[len(printed) :], end="\n\n", flush=True)
+    return text
+
+
 def parse_arguments(argv: Sequence[str] | None = None) -> argparse.Namespace:
     parser = command.new_parser(__doc__, "score")
     several: dict[str, Any] = {"nargs": "+", "action": "extend", "default": []}
@@ -245,6 +260,11 @@ def parse_arguments(argv: Sequence[str] | None = None) -> argparse.Namespace:
         "--prompt", default=DEFAULT_PROMPT, help="what the sample answers (default: %(default)s)"
     )
     command.add_count(parser, "--new-tokens", "how many tokens to generate and to time", 40)
+    parser.add_argument(
+        "--cache",
+        choices=["int8", "fp8", "int4"],
+        help="the format of the keys and values while generating (default: that of --dtype)",
+    )
     parser.add_argument(
         "--dtype",
         choices=["float32", "bfloat16"],

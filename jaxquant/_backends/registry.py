@@ -81,7 +81,8 @@ def kind_of_siblings(product: Product, precision: lax.PrecisionLike, wanted: str
     refusal = kernel.why_not_on(device.target(), wanted) or _why_not(kernel, product, precision)
     if refusal or kernel.why_not_format(product.weight.layout.format):
         return None
-    return siblings.kind_of(product)
+    alone = find(PRODUCTS, product, precision, wanted)
+    return siblings.kind_of(product, has_faster=not (isinstance(alone, str) or alone.is_portable))
 
 
 def why_not_attention(call: Attention, wanted: str) -> str | None:

@@ -95,8 +95,8 @@ def test_config_fills_in_heads(checkpoint):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("burst", [None, 3])
-def test_generation_is_greedy_and_traces_twice(checkpoint, monkeypatch, burst):
+@pytest.mark.parametrize("cache", [None, "int8"])
+def test_generation_is_greedy_and_traces_twice(checkpoint, monkeypatch, cache):
     model, traced, original = load_model(checkpoint()), [], Llama.extend
 
     def counted(self, tokens, cache):
@@ -104,13 +104,14 @@ def test_generation_is_greedy_and_traces_twice(checkpoint, monkeypatch, burst):
         return original(self, tokens, cache)
 
     monkeypatch.setattr(Llama, "extend", counted)
-    generator = Generator(model, max_length=12, burst=burst)
+    monkeypatch.setattr("llama.PROMPT_PIECE", 2)
+    generator = Generator(model, max_length=12, cache=cache)
     prompt = [5, 6, 7]
     new = generator.generate(prompt, 9)
     logits = forward(model, np.array([prompt + new], np.int32))
     assert new == logits[0, 2:-1].argmax(-1).tolist()
     assert generator.generate(prompt, 9, stop={new[4]}) == new[: new.index(new[4])]
-    assert traced == [(1, 3), (1, 1)]
+    assert traced == [(1, 2), (1, 1)]
 
 
 def test_misuse_is_refused(checkpoint):

@@ -49,8 +49,8 @@ def test_misuse_is_refused(checkpoint):
 
 @pytest.mark.slow
 def test_speed_counts_the_tokens_that_the_device_decodes_on_the_clock(checkpoint, monkeypatch):
-    generator, bursts = Generator(load_model(checkpoint()), max_length=16, burst=4), []
-    decode = generator._steps
-    monkeypatch.setattr(generator, "_steps", lambda *args: bursts.append(1) or decode(*args))
-    monkeypatch.setattr(llama_metrics, "time", types.SimpleNamespace(perf_counter=bursts.__len__))
-    assert tokens_per_second(generator, [1, 2], 6) == 4  # On a clock that ticks once a burst.
+    generator, steps = Generator(load_model(checkpoint()), max_length=16), []
+    decode = generator._step
+    monkeypatch.setattr(generator, "_step", lambda *args: steps.append(1) or decode(*args))
+    monkeypatch.setattr(llama_metrics, "time", types.SimpleNamespace(perf_counter=steps.__len__))
+    assert tokens_per_second(generator, [1, 2], 6) == 1  # The clock ticks once for each step.

@@ -21,14 +21,18 @@ from jaxquant._tensor.packed_rows import rows_of
 
 # With more tokens, a product takes long enough that its launch does not count.
 MOST_TOKENS = planning.MOST_COLUMNS
+# On a weight larger than this, with more columns of sums than that, Hopper's own kernels gain more
+# than a launch costs.
+_SMALL_WEIGHT, _FEW_COLUMNS = 2**24, 16
 
 
+@jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class _Member:
     """One of the products, as `product.Block` takes it."""
 
-    block: type[program.Block]
-    problem: planning.Problem
+    block: type[program.Block] = dataclasses.field(metadata={"static": True})
+    problem: planning.Problem = dataclasses.field(metadata={"static": True})
     arrays: tuple[PyTree, ...]
 
 
@@ -52,22 +56,25 @@ def _member(product: Product) -> _Member:
     return _Member(block, problem, (x, rows.packed, parameters, factor, token_scale, None))
 
 
-def kind_of(product: Product) -> Hashable:
+def kind_of(product: Product, has_faster: bool) -> Hashable:
     """What products must have in common to share a launch, or None if this one cannot share it.
 
-    The portable weight-only kernel must be able to take the product.
+    The portable weight-only kernel must be able to take the product. `has_faster` says that a
+    kernel for this very card takes it too.
     """
     batch, tokens, _ = product.axes.left.sizes(product.x.shape)
     if batch != 1 or tokens > MOST_TOKENS:
         return None
-    kinds: list[Hashable] = []
-
-    def note(x: PyTree, weight: PyTree) -> None:
-        member = _member(dataclasses.replace(product, x=x, weight=weight))
-        kinds.append((member.block, dataclasses.replace(member.problem, n=0)))
-
-    jax.eval_shape(note, product.x, product.weight)
-    return kinds[0]
+    member = jax.eval_shape(
+        lambda x, weight: _member(dataclasses.replace(product, x=x, weight=weight)),
+        product.x,
+        product.weight,
+    )
+    problem = member.problem
+    is_wide = problem.m * problem.groups_in_step > _FEW_COLUMNS or problem.scales_weights
+    if has_faster and is_wide and problem.n * problem.k > _SMALL_WEIGHT:
+        return None
+    return member.block, dataclasses.replace(problem, n=0)
 
 
 def multiply(products: Sequence[Product], interpret: bool) -> list[jax.Array]:

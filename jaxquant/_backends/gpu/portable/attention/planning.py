@@ -17,7 +17,8 @@ KEYS = 16  # A warp takes this many keys in a step.
 ROWS = 8  # A tile of sums has this many rows, each of which is one head of one query.
 _LINE = 128
 # Up to this many steps of a block take less time than the launch that would merge several blocks.
-_UNSPLIT_STEPS = 4
+_UNSPLIT_STEPS = 3
+_BLOCKS_A_CORE = 3  # The registers allow this many.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -121,14 +122,10 @@ class Plan:
 
 @functools.cache
 def plan(problem: Problem) -> Plan:
-    """Fill the card with blocks. Where few blocks are enough, each gets more warps."""
-    card, unsplit = problem.card, Plan(4, 2, 1).blocks(problem)
-
-    def fitting(*plans: Plan) -> Plan:
-        return next(p for p in plans if p.shared_bytes(problem) <= card.shared_bytes)
-
-    split = max(card.cores // unsplit, 1)
-    if problem.reach <= _UNSPLIT_STEPS * 8 * KEYS:
-        split = 1
-    split = min(split, math.ceil(problem.reach / (8 * KEYS)))
-    return fitting(*(Plan(warps, stages, split) for warps in (8, 4) for stages in (3, 2)))
+    """Fill the card with small blocks, which hide each other's waits better than more stages do."""
+    unsplit = Plan(4, 2, 1)
+    # Where one wave would leave the parts long, a second evens out sequences of unequal length.
+    slots, blocks = _BLOCKS_A_CORE * problem.card.cores, unsplit.blocks(problem)
+    split = slots // blocks if slots // blocks >= 3 else max(2 * slots // blocks, 1)
+    steps = math.ceil(problem.reach / (KEYS * unsplit.warps))
+    return dataclasses.replace(unsplit, split=1 if steps <= _UNSPLIT_STEPS else min(split, steps))

@@ -18,6 +18,9 @@ from jaxquant._backends.kernel import Product, ProductKernel
 from jaxquant._core.types import PyTree
 from jaxquant._tensor.packed_rows import Rows
 
+# With fewer weights than this, one token's product is so short that a kernel's start counts.
+_SHORT = 2**27
+
 
 def _why_not(product: Product) -> str | None:
     along_rows = weight_only.why_not_along_rows(product)
@@ -56,8 +59,10 @@ def multiply(
         y = multiply(groups_first, np.dtype(np.float32), interpret, x, weight, experts, plan)
         return (y * token_scale).astype(dtype)
     problem = problem_of(len(x), x.dtype, rows, dtype)
-    if experts is None and portable.takes_integers(rows) and planning.leaves_cores_idle(problem):
-        # The portable kernel's blocks are smaller, and so spread more evenly.
+    is_bound_by_start = problem.m == 1 and problem.bits == 4 and problem.n * problem.k < _SHORT
+    is_portable_faster = is_bound_by_start or planning.leaves_cores_idle(problem)
+    if experts is None and portable.takes_integers(rows) and is_portable_faster:
+        # The portable kernel's blocks are smaller, and so start sooner and spread more evenly.
         return portable.multiply(groups_first, dtype, interpret, x, weight)
     arrays = x, rows.packed, decoding.parameters(rows, groups_first), factor
     single = plan or planning.plan(problem)
