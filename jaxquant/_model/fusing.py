@@ -113,7 +113,9 @@ def _is_state(node: object) -> bool:
 
 
 def _takes_codes(node: PyTree) -> bool:
-    """Whether `node` is the variable of a `jq.nnx` layer, which multiplies by codes itself."""
+    """Whether `node` is the variable of a `jq.nnx` layer, which reads the codes itself."""
+    if weight_leaves.is_variable(node, "Cache"):
+        return isinstance(node.get_raw_value(), QTensor)
     return weight_leaves.is_variable(node) and node.has_metadata("quantized_from")
 
 

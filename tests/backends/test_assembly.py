@@ -63,19 +63,39 @@ def assemble(card, recipe, tokens, dtype, experts):
     weight = jax.eval_shape(lambda: jq.quantize(jnp.zeros(shape, dtype), scheme))
     operands = [jax.ShapeDtypeStruct((tokens, K), dtype), weight]
     operands += [jax.ShapeDtypeStruct(experts, jnp.int32)] * len(experts)
-    sharding = jax.sharding.SingleDeviceSharding(absent_device(card))
-    placed = jax.tree.map(
-        lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=sharding), operands
-    )
 
     def multiply(x, weight, *sizes):
         if recipe.activations:
             x = jq.quantize(x, recipes.activation_scheme(recipe, x.shape, [1]))
         return (jq.ragged_dot if experts else jq.matmul)(x, weight, *sizes)
 
+    compile_for(card, multiply, operands)
+
+
+def assemble_decoding(card):
+    """The kernels of a fused decoding step: merged products, a write, and attention."""
+
+    def step(weights, cache, x, length):
+        query, *new = ((x @ w).reshape(1, 1, -1, 128) for w in weights)
+        keys, values = (q.at[:, length].set(rows[:, 0]) for q, rows in zip(cache, new, strict=True))
+        return jq.dot_product_attention(query, keys, values, key_value_seq_lengths=length[None])
+
+    def operands():
+        weight = jq.quantize(jnp.zeros((K, N), jnp.bfloat16), jq.Scheme("int4", (128, 1)))
+        cache = jq.kv_cache((1, 4096, N // 128, 128), "fp8", jnp.bfloat16)
+        return [weight] * 3, cache, jnp.zeros((1, K), jnp.bfloat16), jnp.int32(0)
+
+    compile_for(card, jq.fuse(step), jax.eval_shape(operands))
+
+
+def compile_for(card, fn, operands):
+    sharding = jax.sharding.SingleDeviceSharding(absent_device(card))
+    placed = jax.tree.map(
+        lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=sharding), operands
+    )
     # No implementation is named, so this is what a user of that card gets.
     with as_on(card), mosaic.artificial_shared_memory_limit(card.shared_bytes):
-        jax.jit(multiply).lower(*placed).compile({"xla_gpu_autotune_level": 0})
+        jax.jit(fn).lower(*placed).compile({"xla_gpu_autotune_level": 0})
 
 
 @pytest.mark.parametrize(
@@ -89,8 +109,8 @@ def test_they_assemble_within_the_shared_memory(capfd, monkeypatch, card):
     target = "sm_{}{}".format(*card.capability)
     # Mosaic compiles for only one kind of card in a process.
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        for case in CASES:
-            pool.submit(assemble, card, *case).result()
+        for case in [*CASES, ()]:
+            pool.submit(assemble if case else assemble_decoding, card, *case).result()
             log = "".join(capfd.readouterr())
             assert re.search(rf"'jaxquant_\w+' for '{target}a?'", log), case
             assert set(re.findall(r"(\d+) bytes spill stores", log)) == {"0"}, case

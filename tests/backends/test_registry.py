@@ -19,6 +19,13 @@ from tests.backends.modes import as_on, needs_interpreter
 
 X = jnp.ones((2, 64), jnp.bfloat16)
 A100 = device.CARDS[0]
+KERNELS = [
+    *registry.PRODUCTS,
+    *registry.RAGGED,
+    registry.ROUNDING,
+    registry.ATTENTION,
+    registry.WRITING,
+]
 
 
 def explained(q, x=X):
@@ -69,7 +76,7 @@ def test_one_entry_is_enough_for_dispatch(with_new_kernel):
     testing.assert_product(y, np.full((2, 8), -64.0))
 
 
-@pytest.mark.parametrize("kernel", [*registry.PRODUCTS, *registry.RAGGED, registry.ROUNDING])
+@pytest.mark.parametrize("kernel", KERNELS)
 def test_a_new_format_is_not_taken_for_its_width(kernel):
     new = dataclasses.replace(formats.lookup("float4_e2m1fn"), name="float4_e3m0")
     assert "not float4_e3m0" in kernel.why_not_format(new)
@@ -88,6 +95,6 @@ def test_the_manual_has_the_table_of_kernels():
         cells = kernel.name, kernel.cards, kernel.format_list, activations, kernel.rules
         return f"| {' | '.join(cells)} |"
 
-    table = "\n".join(map(row, [*registry.PRODUCTS, *registry.RAGGED, registry.ROUNDING]))
+    table = "\n".join(map(row, KERNELS))
     page = Path(__file__).parents[2] / "docs" / "kernels.md"
     assert table in page.read_text(), f"The table in docs/kernels.md should read:\n{table}"

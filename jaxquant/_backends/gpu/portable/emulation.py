@@ -83,6 +83,9 @@ class _EmulatedThread:
     def as_word(self, value: Register) -> Register:
         return value.view(np.uint32)
 
+    def quotient(self, a: Register, b: Value) -> Register:
+        return a / b
+
     def exp2(self, value: Register) -> Register:
         return np.exp2(value)
 

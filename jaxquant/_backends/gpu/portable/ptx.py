@@ -123,6 +123,9 @@ class _PtxThread:
     def as_word(self, value: Register) -> Register:
         return _register(arith.bitcast(_integer(32), _operand(value)))
 
+    def quotient(self, a: Register, b: Value) -> Register:
+        return _ptx("div.rn.f32 $0, $1, $2;", "f", a, b)[0]
+
     def exp2(self, value: Register) -> Register:
         return _ptx("ex2.approx.ftz.f32 $0, $1;", "f", value)[0]
 

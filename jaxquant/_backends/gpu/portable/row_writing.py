@@ -131,7 +131,7 @@ class _Writer:
             in_group = [value for i, value in values.items() if first <= i < first + self.group]
             scale, offset = self.parameters(thread, *self.extremes(thread, in_group))
             word = sum(
-                self.code(thread, values[i] / scale, offset) << fmt.bits * at
+                self.code(thread, thread.quotient(values[i], scale), offset) << fmt.bits * at
                 for at, i in enumerate(piece)
             )
             element, size = piece[0] + _PIECE * lane, _PIECE * fmt.bits // 8
@@ -163,17 +163,18 @@ class _Writer:
         if scheme.symmetric:
             extent = at_least(thread, low * -1.0, high)
             steps = (fmt.hi - fmt.lo) / 2 if scheme.calibration == "full_range" else fmt.largest
-            scale = extent / float(steps)
+            scale = thread.quotient(extent, float(steps))
         else:
             overflows = high - low == np.inf
             extent = thread.select(overflows, high * 0.5 - low * 0.5, high - low)
-            scale = extent / float(fmt.hi - fmt.lo)
+            scale = thread.quotient(extent, float(fmt.hi - fmt.lo))
             scale = thread.select(overflows, scale * 2.0, scale)
         scale = thread.select(extent != 0.0, at_least(thread, scale, exact.TINY), 1.0)
         scale = thread.select(extent < np.inf, scale, np.nan)
         if scheme.symmetric:
             return scale, 0.0
-        offset = self.clipped(thread, float(fmt.lo) - (low / scale + _ROUNDER - _ROUNDER))
+        lowest = thread.quotient(low, scale) + _ROUNDER - _ROUNDER
+        offset = self.clipped(thread, float(fmt.lo) - lowest)
         return scale, thread.select(scale == scale, offset, 0.0)
 
     def clipped(self, thread: Thread, value: Register) -> Register:

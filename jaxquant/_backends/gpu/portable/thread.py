@@ -60,6 +60,9 @@ class Thread(Protocol):
     def as_word(self, value: Register) -> Register:
         """The inverse of `as_float`."""
 
+    def quotient(self, a: Register, b: Value) -> Register:
+        """`a / b` for float32, as IEEE 754 rounds it. The operator multiplies by a reciprocal."""
+
     def exp2(self, value: Register) -> Register:
         """Two to the power of a float32, to 22 bits, with zero for a subnormal result."""
 

@@ -53,7 +53,10 @@ def store_mean(
     thread: Thread, y: Buffer, index: Register, total: Register, weighted: Register, active: Value
 ) -> None:
     """Write an element of the result, which is zero if its row saw no key."""
-    mean, size = thread.select(total != 0.0, weighted / total, 0.0), y.dtype.itemsize
+    mean, size = (
+        thread.select(total != 0.0, thread.quotient(weighted, total), 0.0),
+        y.dtype.itemsize,
+    )
     word = mean if size == 4 else thread.to_pair(mean, y.dtype)
     thread.store(y, index * size, size, [word], active)
 
