@@ -49,7 +49,7 @@ def attend_to_codes(q: jax.Array, keys: Any, values: Any, lengths: jax.Array) ->
 
 def prepare_attention(context: Context, name: str) -> Timers:
     """Chain many calls over caches that together miss the L2 cache."""
-    attend = attend_to_codes if name == OURS else float_decoder.ATTENTION[name]
+    attend: Any = attend_to_codes if name == OURS else float_decoder.ATTENTION[name]
     copies, calls = (128 if context == CONTEXTS[0] else 4), 128
     layers = [full_layer(context, "int8" if name == OURS else None, i) for i in range(copies)]
     query = normal((context[0], 1, CONFIG.num_attention_heads, CONFIG.head_dim), 9999)

@@ -180,6 +180,16 @@ class Cache(NamedTuple):
 
         return self._replace(keys=write(self.keys, keys), values=write(self.values, values))
 
+    def attend(self, layer: Any, queries: jax.Array) -> jax.Array:
+        """Causal attention in one layer, for the tokens that were just appended to it."""
+        lengths = jnp.full(len(queries), self.length + queries.shape[1])
+        options: Any = {"key_value_seq_lengths": lengths, "is_causal": True, "align": "end"}
+        if isinstance(self.keys, tuple) or isinstance(self.values, tuple):
+            return jq.dot_product_attention(
+                queries, self.keys[layer], self.values[layer], **options
+            )
+        return jq.dot_product_attention(queries, self.keys, self.values, layer=layer, **options)
+
 
 def _linear(inputs: int, outputs: int, bias: bool, dtype: DTypeLike, rngs: nnx.Rngs) -> nnx.Linear:
     return nnx.Linear(inputs, outputs, use_bias=bias, dtype=dtype, param_dtype=dtype, rngs=rngs)
@@ -229,14 +239,7 @@ class Attention(nnx.Module):
             )
         else:
             cache = cache.appended(layer, k, v)
-            attended = jq.dot_product_attention(
-                q,
-                cache.keys[layer],
-                cache.values[layer],
-                key_value_seq_lengths=jnp.full(batch, cache.length + length),
-                is_causal=True,
-                align="end",
-            )
+            attended = cache.attend(layer, q)
         return self.o_proj(attended.reshape(batch, length, -1)), cache
 
 
@@ -302,9 +305,9 @@ class Llama(nnx.Module):
         """Next-token logits (batch, length, vocabulary) for tokens (batch, length)."""
         return self.head(self.hidden_states(tokens))
 
-    def hidden_states(self, tokens: jax.Array) -> jax.Array:
-        """What `head` takes, of shape (batch, length, hidden_size)."""
-        return self._run(tokens, None)[0]
+    def hidden_states(self, tokens: jax.Array, cache: Cache | None = None) -> jax.Array:
+        """What `head` takes, of shape (batch, length, hidden_size), after any tokens in `cache`."""
+        return self._run(tokens, cache)[0]
 
     def head(self, hidden: jax.Array) -> jax.Array:
         """Logits for hidden states."""

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import jax
 
 from jaxquant._backends.kernel import Kernel
-from jaxquant._tensor.parts import Stored
+from jaxquant._tensor.parts import Parts, Stored
 
 
 class Window(NamedTuple):
@@ -25,18 +25,27 @@ class Window(NamedTuple):
     at_end: bool
 
 
+class Stack(NamedTuple):
+    """The keys and values of several layers, and the int32 index of one layer, counted from 0."""
+
+    keys: Parts
+    values: Parts
+    layer: jax.Array
+
+
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Attention:
     """Queries (batch, queries, heads, depth) over keys and values (batch, keys, key heads, depth).
 
     Attributes:
-        bias: added to the scores. It has four axes, and broadcasts to (batch, heads, queries, keys).
+        bias: a term of four axes for the scores, which are (batch, heads, queries, keys).
         mask: true where a key counts, with the same axes.
         query_lengths: the int32 number of queries in each sequence.
         key_lengths: the int32 number of keys in each sequence.
         scale: the factor on the scores.
         rotation: the size of the Hadamard blocks in whose basis the keys are, or 1.
+        stack: what `key` and `value` are slices of. A kernel reads that, since XLA would copy them.
     """
 
     query: jax.Array
@@ -49,6 +58,7 @@ class Attention:
     scale: float = dataclasses.field(metadata={"static": True})
     window: Window = dataclasses.field(metadata={"static": True})
     rotation: int = dataclasses.field(metadata={"static": True})
+    stack: Stack | None = None
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -99,6 +99,10 @@ def why_not_attention(call: Attention, wanted: str) -> str | None:
     return ATTENTION.why_not(call)
 
 
+def attend(interpret: bool, call: Attention) -> jax.Array:
+    return ATTENTION.attend(call, interpret)
+
+
 def takes_rows(rows: RowWrite, wanted: str) -> bool:
     """Whether `write_rows` takes this write."""
     return not WRITING.why_not_on(device.target(), wanted) and row_writing.takes(rows)

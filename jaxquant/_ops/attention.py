@@ -1,19 +1,21 @@
-"""`dot_product_attention` over quantized keys and values: its arguments, its path and its shards."""
+"""`dot_product_attention` over quantized keys and values: its arguments, path and shards."""
 
+import dataclasses
 import functools
 import numbers
 from typing import Literal
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.typing import ArrayLike
 
-from jaxquant._backends.attention import Attention, Window
+from jaxquant._backends.attention import Attention, Stack, Window
 from jaxquant._backends.gpu import device
 from jaxquant._backends.kernel import Absence
 from jaxquant._backends.xla import attention as xla
-from jaxquant._core import blocks, exact, usage, warn
-from jaxquant._core.types import Shape
+from jaxquant._core import blocks, checks, exact, usage, warn
+from jaxquant._core.types import PyTree, Shape
 from jaxquant._ops import kernel_choice, transformed_products
 from jaxquant._ops.autodiff import differentiated_as, varying_together
 from jaxquant._ops.kernel_choice import Implementation
@@ -41,6 +43,7 @@ def dot_product_attention(
     local_window_size: int | tuple[int, int] | None = None,
     implementation: Implementation | None = None,
     align: Literal["start", "end"] = "start",
+    layer: ArrayLike | None = None,
 ) -> jax.Array:
     """`jax.nn.dot_product_attention`, where the keys and the values may be QTensors.
 
@@ -64,6 +67,8 @@ def dot_product_attention(
         align: Where the queries lie among the keys. With "start", as in JAX, the first query is at
             the first key. With "end", each sequence's last query is at its last key, which suits
             new tokens at the end of a cache.
+        layer: An index into keys and values that have an axis of layers in front. It stands for
+            `key[layer]` and `value[layer]`, which XLA would copy for the kernel under `scan`.
 
     Returns:
         An array with the shape and the dtype of `query`.
@@ -78,8 +83,10 @@ def dot_product_attention(
     is_quantized = any_quantized(implementation, key, value)
     given = transformed_products.in_float(as_operand("query", query))
     x = _with_batch("query", given)
-    keys = _with_batch("key", as_operand("key", key))
-    values = _with_batch("value", as_operand("value", value))
+    cache = as_operand("key", key), as_operand("value", value)
+    index = None if layer is None else _layer_index(layer, cache[0].shape, cache[1].shape)
+    keys, values = cache if index is None else (stack[index] for stack in cache)
+    keys, values = _with_batch("key", keys), _with_batch("value", values)
     _check_shapes(x.shape, keys.shape, values.shape)
     scores = x.shape[0], x.shape[2], x.shape[1], keys.shape[1]
     if scale is None:
@@ -112,6 +119,8 @@ def dot_product_attention(
         for operand in (keys, values):
             if isinstance(operand, BaseQTensor):
                 usage.record(operand, kernel_choice.as_explained(path), reason)
+    if index is not None and path != "xla":
+        call = _with_stack(call, cache, index)
     if division:
         per_shard = division.per_shard(functools.partial(_attend, path), call)
         y = meshes.run(per_shard, meshes.mesh_of(call), call)
@@ -120,6 +129,28 @@ def dot_product_attention(
     if of_values is not None:
         y = transformed_products.on_result(of_values, y, 4, _ALONG_HEAD, given.dtype)
     return y.astype(given.dtype).reshape(given.shape)
+
+
+def _layer_index(layer: ArrayLike, key: Shape, value: Shape) -> jax.Array:
+    """`layer` as an index that is in range. As in JAX, a traced one is clamped."""
+    dtype = jnp.result_type(layer)
+    if np.ndim(layer) or not jnp.issubdtype(dtype, jnp.integer) or len(key) != 5 or key != value:
+        raise ValueError(
+            "layer= is one integer, for keys and values of one shape (layers, batch, length, "
+            f"heads, depth). Got {dtype}{list(np.shape(layer))}, and shapes {key} and {value}."
+        )
+    if checks.is_concrete(layer) and not -key[0] <= int(np.asarray(layer)) < key[0]:
+        raise IndexError(f"layer={layer} is out of range for a cache of {key[0]} layers.")
+    index = jnp.asarray(layer, jnp.int32)
+    return jnp.clip(jnp.where(index < 0, index + key[0], index), 0, key[0] - 1)
+
+
+def _with_stack(call: Attention, cache: tuple[PyTree, PyTree], index: jax.Array) -> Attention:
+    """`call` with the stacks that its keys and values come from, if a kernel can read those."""
+    mesh, (keys, values) = meshes.mesh_of(call), map(parts_of, cache)
+    if mesh.explicit_axes or meshes.is_automatic(mesh) or not keys.minor == values.minor == (4,):
+        return call
+    return dataclasses.replace(call, stack=Stack(keys, values, index[None]))
 
 
 def _with_batch[T: BaseOperand](name: str, operand: T) -> T:
@@ -149,8 +180,8 @@ def _for_scores(name: str, given: ArrayLike | None, scores: Shape) -> jax.Array 
     shape = (1,) * (4 - array.ndim) + array.shape
     if array.ndim > 4 or any(m not in (1, n) for m, n in zip(shape, scores, strict=True)):
         raise ValueError(
-            f"{name} of shape {array.shape} does not broadcast to {scores}, which is (batch, heads, "
-            "queries, keys)."
+            f"{name} of shape {array.shape} does not broadcast to {scores}, which is (batch, "
+            "heads, queries, keys)."
         )
     return array.reshape(shape)
 
@@ -224,7 +255,7 @@ def _attend(path: Implementation, call: Attention) -> jax.Array:
     from jaxquant._backends import registry
 
     def on_kernel(call: Attention, interpret: bool) -> jax.Array:
-        attend = functools.partial(registry.ATTENTION.attend, interpret=interpret)
+        attend = functools.partial(registry.attend, interpret)
         if meshes.is_automatic(meshes.mesh_of(call)):
             return sharded_attention.partitioned(attend, "attention", call)
         return attend(call)

@@ -1,6 +1,7 @@
 """Small pieces that the gradient rules share."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Hashable, Iterable
 from typing import Any
 
@@ -34,18 +35,19 @@ def straight_through(fn: Callable[[jax.Array], jax.Array], x: jax.Array) -> jax.
 
 
 def differentiated_as[A, R](plain: Callable[[A], R], fast: Callable[[A], R], operands: A) -> R:
-    """`fast(operands)`. Under differentiation, `plain` runs instead, which gives the same values."""
+    """`fast(operands)`. Under differentiation `plain` runs instead, which has the same values."""
     leaves, tree = jax.tree.flatten(operands)
+    rebuilt = functools.partial(jax.tree.unflatten, tree)
 
     def jvp(primals: PyTree, tangents: PyTree) -> tuple[R, R]:
         moving = {at: t for at, t in enumerate(tangents) if not isinstance(t, SymbolicZero)}
 
         def of_moving(new: dict[int, jax.Array]) -> R:
-            return plain(tree.unflatten([new.get(at, leaf) for at, leaf in enumerate(primals)]))
+            return plain(rebuilt([new.get(at, leaf) for at, leaf in enumerate(primals)]))
 
         return jax.jvp(of_moving, ({at: primals[at] for at in moving},), (moving,))
 
-    wrapped: jax.custom_jvp[R] = jax.custom_jvp(lambda *leaves: fast(tree.unflatten(leaves)))
+    wrapped: jax.custom_jvp[R] = jax.custom_jvp(lambda *leaves: fast(rebuilt(leaves)))
     wrapped.defjvp(jvp, symbolic_zeros=True)
     return wrapped(*leaves)
 

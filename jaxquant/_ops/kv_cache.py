@@ -59,7 +59,7 @@ def cache_scheme(given: Scheme | FormatName) -> Scheme:
         return dataclasses.replace(scheme, block=(None,), symmetric=symmetric)
     if any(size != 1 for size in scheme.block[:-2]):
         raise ValueError(
-            f"A cache is written a token at a time, and the blocks {scheme.block} would let several "
+            f"A cache is written a token at a time, and the blocks {scheme.block} would let "
             "tokens share a scale. Use (None,) for a scale for each head, or groups such as (32,)."
         )
     return scheme

@@ -19,7 +19,7 @@ from jaxquant._core.types import PyTree
 from jaxquant._ops.autodiff import differentiated_as
 
 # A function of an operation's settings and its operands. Under `jax.jit`, the settings are static.
-type Alone = Callable[[Hashable, PyTree], PyTree]
+type Alone = Callable[[PyTree, PyTree], PyTree]
 # The same for a tuple of settings and a list of operands, which gives a list of results.
 type Together = Callable[[tuple[PyTree, ...], list[PyTree]], list[PyTree]]
 
@@ -62,7 +62,7 @@ def run(
         results, structure = jax.tree.flatten(_alone(alone, settings, operands))
     leaves, tree = jax.tree.flatten(operands)
     offer = Offer(alone, together, kind, settings, tree)
-    return structure.unflatten(MARK.bind(*results, *leaves, offer=offer))
+    return jax.tree.unflatten(structure, MARK.bind(*results, *leaves, offer=offer))
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
@@ -89,7 +89,7 @@ def _results[T](*values: T, offer: Offer) -> Sequence[T]:
 
 
 def _unmarked(values: Sequence[PyTree], beside: Sequence[PyTree], offer: Offer) -> PyTree:
-    """The rule for `jvp` and for `vmap`, where tangents or mapped axes stand `beside` the values."""
+    """The rule for `jvp` and `vmap`, where tangents or mapped axes stand `beside` the values."""
     return _results(*values, offer=offer), _results(*beside, offer=offer)
 
 

@@ -84,7 +84,9 @@ def _without_repeats(
 
 
 def _merged_by_level(equations: _Equations, outputs: Sequence[PyTree]) -> _Equations:
-    producers = {v: equation for equation in equations for v in equation.outvars}
+    producers: dict[object, core.JaxprEqn] = {
+        v: equation for equation in equations for v in equation.outvars
+    }
     runs_alone = {id(producers[e.invars[0]]) for e in equations if _is_mark(e)}
     equations = _live([e for e in equations if id(e) not in runs_alone], outputs)
 

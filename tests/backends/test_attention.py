@@ -96,6 +96,24 @@ def test_huge_scores_lengths_out_of_range_and_vmap(mode):
     exercise(mode, check, jax.vmap(attend), queries)
 
 
+@running_modes
+def test_a_layer_of_a_stack_is_read_under_scan(mode):
+    keys, values = filled((3, 2, 20, 1, 64), "int4", "float32", 1)
+    query, lengths = normal((2, 1, 2, 64), "float32"), jnp.array([20, 5])
+
+    def layers(indices):
+        options = {"key_value_seq_lengths": lengths}
+        return jax.lax.map(
+            lambda i: jq.dot_product_attention(query, keys, values, layer=i, **options), indices
+        )
+
+    def check(y):
+        expected = [expected_attention(query, keys[i], values[i], lengths) for i in (1, 0, 2)]
+        testing.assert_product(y, np.stack(expected))
+
+    exercise(mode, check, layers, jnp.array([1, -3, 8]))
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("card", [device.H100, device.CARDS[0]], ids=lambda card: card.name)
 @pytest.mark.parametrize(("batch", "capacity", "key_heads"), [(1, 40000, 1), (70, 1000, 8)])
@@ -121,7 +139,7 @@ WRITES = {
 
 
 def awkward_rows(depth, dtype):
-    """Ordinary rows, ties, zeros of both signs, the extremes of the dtype, and what is not finite."""
+    """Ordinary rows, ties, zeros of both signs, the dtype's extremes, and what is not finite."""
     rows, info = np.array(normal((12, depth), "float32")), jnp.finfo(dtype)
     rows[1] = np.arange(depth) % 30 / 2 - 7
     rows[2], rows[3], rows[4] = 0, -0.0, np.abs(rows[4])

@@ -132,7 +132,8 @@ def test_parameter_paths(checkpoint):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("recipe", ["w4a16", "w8a16"])
-def test_scanned_decoding_copies_no_weight(recipe):
+@pytest.mark.parametrize(("capacity", "cache"), [(16, None), (8192, "int8")])
+def test_scanned_decoding_copies_no_weight_and_no_cache(recipe, capacity, cache):
     config = Config(
         vocab_size=8192,
         hidden_size=4096,
@@ -145,9 +146,10 @@ def test_scanned_decoding_copies_no_weight(recipe):
 
     def build():
         model = Llama(config, dtype=jnp.bfloat16, scan=True, rngs=nnx.Rngs(0))
-        return jq.nnx.quantize_model(model, recipe), model.empty_cache(1, 16)
+        return jq.nnx.quantize_model(model, recipe), model.empty_cache(1, capacity, cache)
 
-    model, cache = nnx.eval_shape(build)
-    compiled = extend.lower(model, TOKENS[:1, :1], cache).compile()
+    model, empty = nnx.eval_shape(build)
+    step = jax.jit(jq.fuse(Llama.extend), donate_argnums=2)
+    compiled = step.lower(model, TOKENS[:1, :1], empty).compile()
     smallest_codes = 4096 * 8 * 128 // 2  # One layer's keys, in 4 bits.
     assert compiled.memory_analysis().temp_size_in_bytes < smallest_codes

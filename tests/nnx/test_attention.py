@@ -1,5 +1,7 @@
 """`jq.nnx.MultiHeadAttention`, and models from `quantize_model` under `fuse`."""
 
+import sys
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -94,3 +96,16 @@ def test_fuse_keeps_shared_variables_and_new_attributes():
     assert model.count[...] == 1
     jq.fuse(model.noted)(X)
     assert model.outputs.shape == (2, 6, 4)
+
+
+def test_handing_a_quantized_model_to_jit_runs_no_more_python_than_a_float_one():
+    def python_calls(model):
+        step, events = jax.jit(lambda model: 0), []
+        step(model)
+        sys.setprofile(lambda frame, event, argument: events.append(event))
+        step(model)
+        sys.setprofile(None)
+        return events.count("call")
+
+    model = Counting()
+    assert 0 < python_calls(jq.nnx.quantize_model(model, "w8a16")) <= python_calls(model)

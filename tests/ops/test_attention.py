@@ -121,6 +121,7 @@ def test_decoding_that_misses_the_kernel_warns():
         ({"bias": np.ones((3, 8))}, r"does not broadcast to \(2, 4, 3, 9\)"),
         ({"key_value_seq_lengths": 3}, "an integer for each sequence"),
         ({"local_window_size": (1, 2, 3)}, "a Python integer or a pair"),
+        ({"layer": 0}, r"one shape \(layers, batch"),
         ({"align": "right"}, '"start" or "end"'),
     ],
 )

@@ -50,13 +50,18 @@ class MultiHeadAttention(nnx.MultiHeadAttention):
             quantizing.install(self, recipe)
 
     def init_cache(self, input_shape: Shape, dtype: DTypeLike = jnp.float32) -> None:  # type: ignore[override]
-        """Make an empty cache for inputs of `input_shape`, which is (*batch, capacity, features)."""
+        """Make an empty cache for inputs of `input_shape`, which is (*batch, capacity, features).
+
+        >>> layer = jq.nnx.MultiHeadAttention(2, 128, cache="int4", rngs=nnx.Rngs(0))
+        >>> layer.init_cache((1, 256, 128))
+        >>> layer.cached_value.get_value().nbytes
+        18944
+        """
         if self.cache_scheme is None:
             return super().init_cache(input_shape, dtype)
         shape = *input_shape[:-1], self.num_kv_heads, self.head_dim
-        self.cached_key, self.cached_value = map(
-            nnx.Cache, kv_cache(shape, self.cache_scheme, dtype)
-        )
+        empty: Any = kv_cache(shape, self.cache_scheme, dtype)
+        self.cached_key, self.cached_value = map(nnx.Cache, empty)
         self.cache_index = nnx.Cache(jnp.zeros((), jnp.int32))
 
     def __call__(self, *args: Any, decode: bool | None = None, **kwargs: Any) -> jax.Array:
@@ -84,18 +89,18 @@ class MultiHeadAttention(nnx.MultiHeadAttention):
 
         if mask is not None:
             mask = jnp.broadcast_to(mask.astype(bool), (*batch, self.num_heads, tokens, capacity))
-        *operands, mask = (
+        operands: Any = [
             None if each is None else each.reshape(-1, *each.shape[-3:])
-            for each in (query, keys, values, mask)
-        )
+            for each in (query, keys, values, None, mask)
+        ]
         lengths = jnp.full(len(operands[0]), length)
         y = dot_product_attention(
-            *operands, mask=mask, key_value_seq_lengths=lengths, is_causal=True, align="end"
+            *operands, key_value_seq_lengths=lengths, is_causal=True, align="end"
         )
         return y.reshape(query.shape)
 
     def _append(self, key: jax.Array, value: jax.Array) -> tuple[QTensor, QTensor, jax.Array]:
-        """Write new tokens. Return all keys, all values, and the number of tokens that they hold."""
+        """Write new tokens. Return all keys, all values, and how many tokens they hold."""
         variables: Any = self.cached_key, self.cached_value
         if self.cache_index is None or not isinstance(variables[0].get_value(), QTensor):
             raise ValueError("The quantized cache does not exist yet. Call init_cache first.")
@@ -105,7 +110,7 @@ class MultiHeadAttention(nnx.MultiHeadAttention):
                 f"Keys of shape {key.shape} do not fit a cache of shape {shape}. Call init_cache "
                 "with the inputs' batch axes, and with room for all tokens."
             )
-        start = *[0] * (key.ndim - 3), index, 0, 0
+        start: Any = [0] * (key.ndim - 3) + [index, 0, 0]
         for variable, new in zip(variables, (key, value), strict=True):
             variable.set_value(dynamic_update_slice(variable.get_value(), new, start))
         self.cache_index[...] = length = index + key.shape[-3]

@@ -108,7 +108,7 @@ def _why_not(operands: Product[Parts]) -> str | None:
 
 
 def takes(operands: Product) -> bool:
-    """Whether `Block` can multiply these operands, of which only 4 bits get a launch of their own."""
+    """Whether `Block` can multiply these operands. It serves 8 bits only in a shared launch."""
     x, fmt = operands.x, operands.weight.layout.format
     has_bytes = isinstance(x, Parts) and x.layout.format.name in KERNEL.activations
     return has_bytes and fmt.kind == "integer" and fmt.bits in (4, 8) and not _why_not(operands)

@@ -46,7 +46,7 @@ def launch(
 
     def body(*refs: PyTree, shared: PyTree) -> None:
         first = len(refs) - len(outputs)
-        refs = *refs[:first], structure.unflatten(refs[first:])
+        refs = *refs[:first], jax.tree.unflatten(structure, refs[first:])
         leaves, tree = jax.tree.flatten(refs, lambda node: hasattr(node, "shape"))
         types = [(ref.shape, ref.dtype) for ref in leaves]
         written = [plgpu.RefType()] * len(outputs)
@@ -79,13 +79,13 @@ def launch(
 
     def call(*inputs: PyTree) -> PyTree:
         if not in_place:
-            return structure.unflatten(kernel(*inputs))
+            return jax.tree.unflatten(structure, kernel(*inputs))
 
         def write(refs: Sequence[PyTree]) -> None:
             kernel(*inputs, *refs)
 
         # Unlike `jax.new_ref`, this leaves no effect for the program around it to handle.
-        return structure.unflatten(pl.run_state(write)(outputs))
+        return jax.tree.unflatten(structure, pl.run_state(write)(outputs))
 
     return call
 

@@ -105,7 +105,7 @@ class _Writer:
         """The lanes that take one row."""
         return min(self.length // _PIECE, WARP)
 
-    def first_of_lane(self, lane: Value) -> Value:
+    def first_of_lane(self, lane: Register) -> Register:
         """The first element of a lane's piece. `packing.py` describes the order of 4-bit codes."""
         if format_of(self.scheme).bits == 8:
             return _PIECE * lane

@@ -14,7 +14,7 @@ from jaxquant._backends.gpu import weight_only
 from jaxquant._backends.gpu.mosaic import decoding
 from jaxquant._backends.gpu.portable import codes, entry, integer_product, launches, planning
 from jaxquant._backends.gpu.portable import product as program
-from jaxquant._backends.gpu.portable.thread import Buffer, Thread
+from jaxquant._backends.gpu.portable.thread import Thread
 from jaxquant._backends.kernel import Product
 from jaxquant._core.types import PyTree
 from jaxquant._tensor.packed_rows import rows_of
@@ -44,6 +44,7 @@ def _member(product: Product) -> _Member:
 
     rows, factor = matrix(weight_only.weight_of(product.weight, axes.right))
     block = program.Block
+    token_scale: jax.Array | None
     if integer_product.takes(product):
         tokens, block = matrix(rows_of(product.x, axes.left)), integer_product.Block
         x, [token_scale] = tokens.packed, codes.parameters_of(tokens, groups_first=False)
@@ -87,7 +88,7 @@ def multiply(products: Sequence[Product], interpret: bool) -> list[jax.Array]:
         problem = member.problem
         dtype = product.dtype if plan.split == 1 else np.dtype(jnp.float32)
 
-        def run(thread: Thread, *buffers: Buffer) -> None:
+        def run(thread: Thread, *buffers: PyTree) -> None:
             member.block(problem, plan, dtype, thread, *buffers).start()
 
         result = jax.ShapeDtypeStruct((plan.split, problem.m, problem.n), dtype)

@@ -52,7 +52,7 @@ type _State = tuple[Register, list[Parameters], list[_Softmax]]
 
 @dataclasses.dataclass
 class Block:
-    """The program of one thread. `y` is the result, or the two arrays that `merging.merge` takes."""
+    """The program of one thread. `y` is the result, or the arrays that `merging.merge` takes."""
 
     problem: Problem
     plan: Plan
@@ -60,6 +60,7 @@ class Block:
     query: Buffer
     key_arrays: Sequence[Buffer]
     value_arrays: Sequence[Buffer]
+    layer: Buffer | None
     query_lengths: Buffer | None
     key_lengths: Buffer | None
     y: Sequence[Buffer]
@@ -84,6 +85,10 @@ class Block:
         self.first = first + self.part * share
         self.end = at_most(thread, self.first + share, end)
         key_tile, value_tile = plan.tiles(problem)
+        if self.layer is not None:
+            [layer] = thread.load(self.layer, 0, 4)
+            self.key_arrays = [thread.entry(stack, layer) for stack in self.key_arrays]
+            self.value_arrays = [thread.entry(stack, layer) for stack in self.value_arrays]
         place = self.sequence, self.head, self.end
         self.keys = Reader(thread, problem.keys, key_tile, self.key_arrays, *place)
         self.values = Reader(thread, problem.values, value_tile, self.value_arrays, *place)
@@ -180,7 +185,7 @@ class Block:
         problem, thread, keys = self.problem, self.thread, self.keys
         size = problem.dtype.itemsize
 
-        def first_of_lane(lane: Value) -> Value:
+        def first_of_lane(lane: Register) -> Register:
             return problem.keys.element(lane * keys.tile.run)
 
         start = self.place_of(row) * problem.depth + first_of_lane(self.place_in_quad)
@@ -264,7 +269,7 @@ class Block:
     def reweighted(
         self, softmax: _Softmax, scores: Sequence[Register]
     ) -> tuple[_Softmax, list[Register]]:
-        """`softmax` under a peak that covers `scores`, with their weights in its total, and those."""
+        """`softmax` under a peak that covers `scores`, and their weights, which its total has."""
         thread = self.thread
         peak = functools.reduce(functools.partial(at_least, thread), scores, softmax.peak)
         for partner in (1, 2):

@@ -50,7 +50,7 @@ class Reader:
         self.tile.fetch(self.thread, threads, self.packed, corner, stage, (False, True))
 
     def load_parameters(self, first: Register) -> Parameters:
-        """Start to load a step's parameters. Each half of the warp takes one group of each token."""
+        """Start to load a step's parameters. Each half of a warp takes a group of each token."""
         thread, (half, token) = self.thread, divide(self.lane, KEYS)
         token = first + self.first_row + token
         row = thread.select(token < self.end, token, 0) * self.heads + self.head
@@ -109,7 +109,7 @@ class Reader:
     def value_pairs(
         self, stage: Register, parameters: Parameters, token: Register, group: int
     ) -> list[Register]:
-        """An eighth of a group's elements, each as a pair of `token`'s code and the next token's."""
+        """An eighth of a group's elements, each as the pair of `token`'s code and the next's."""
         thread, tile = self.thread, self.tile
         bytes_ = [
             (8 * group + self.lane // 4) * tile.run + i for i in range(0, tile.run, tile.load)

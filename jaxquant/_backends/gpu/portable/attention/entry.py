@@ -105,7 +105,8 @@ def launch(
     if plan.split > 1:
         widths = problem.depth, 2
         results = [jax.ShapeDtypeStruct((plan.split, rows, n), jnp.float32) for n in widths]
-    keys, values = (_arrays(cast(Parts, parts)) for parts in (call.key, call.value))
+    keys, values, layer = call.stack or (call.key, call.value, None)
+    arrays = (_arrays(cast(Parts, parts)) for parts in (keys, values))
     found = (emulation if interpret else ptx).launch(
         lambda *buffers: Block(problem, plan, *buffers).start(),
         "attention",
@@ -113,7 +114,7 @@ def launch(
         plan.blocks(problem),
         plan.warps,
         plan.shared_bytes(problem),
-    )(call.query, keys, values, call.query_lengths, call.key_lengths)
+    )(call.query, *arrays, layer, call.query_lengths, call.key_lengths)
     if plan.split == 1:
         return found[0]
     return merging.merge(problem.dtype, interpret, *found).reshape(call.query.shape)

@@ -8,7 +8,7 @@ import numpy as np
 
 from jaxquant._backends.attention import Window
 from jaxquant._backends.gpu.device import Card
-from jaxquant._backends.gpu.portable.thread import WARP, Register, Value
+from jaxquant._backends.gpu.portable.thread import WARP, Register
 from jaxquant._backends.gpu.portable.tiles import Tile
 from jaxquant._core import packing
 from jaxquant._core.formats import Format
@@ -32,7 +32,7 @@ class Codes:
     def group_bytes(self) -> int:
         return self.group * self.format.bits // 8
 
-    def element(self, byte: Value, code: int = 0) -> Value:
+    def element(self, byte: Register, code: Register = 0) -> Register:
         """The place within a head of one of the codes in the 16 bits that begin at `byte`."""
         if self.format.bits == 8:
             return byte + code
