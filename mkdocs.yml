@@ -14,6 +14,7 @@ nav:
       - recipes.md
       - models.md
       - any-model.md
+      - decoding.md
       - reports.md
       - training.md
       - sharding.md
@@ -32,6 +33,7 @@ nav:
           - measured/widths.md
           - measured/tokens.md
           - measured/elementwise.md
+          - measured/decoding.md
           - measured/models.md
           - measured/training.md
           - measured/experts.md
