@@ -14,6 +14,7 @@ import jax
 import jax.numpy as jnp
 import models
 import runner
+from flax import nnx
 from runner import Timers, normal
 from timing import wall_seconds
 
@@ -126,13 +127,20 @@ def prepare_float(attention: list[str]) -> Timers:
 
 def prepare_quantized() -> Timers:
     model = jq.nnx.quantize_model(models.random_model(CONFIG, scan=False), "w4a16")
-    with ThreadPoolExecutor(1) as pool:
-        stream = pool.submit(prepare_stream, model)
+    with ThreadPoolExecutor(2) as pool:
+        streams = pool.map(prepare_stream, (model, stacked(model)))
         loops = prepare_loops([jq.fuse(next_tokens)] * len(CONTEXTS), model, "int8")
-        return loops | stream.result()
+        return loops | dict(zip(("unrolled", "scanned"), streams, strict=True))
 
 
-def prepare_stream(model: Llama) -> Timers:
+def stacked(model: Llama) -> Llama:
+    """The same model, with its layers in one stack."""
+    twin: Any = nnx.clone(model)
+    twin.layers = jax.tree.map(lambda *arrays: jnp.stack(arrays), *twin.layers)
+    return twin
+
+
+def prepare_stream(model: Llama) -> Callable[[], float]:
     """One Python call a token, each of which is read on the host, at the shortest context."""
     (_, length), count = CONTEXTS[0], 32
     generator = Generator(model, max_length=length, cache="int8")
@@ -143,7 +151,7 @@ def prepare_stream(model: Llama) -> Timers:
         list(itertools.islice(tokens, length - 1 - 4 * count))
         return 1e3 * wall_seconds([lambda: [*itertools.islice(tokens, count)]], 3)[0] / count
 
-    return {"stream": milliseconds}
+    return milliseconds
 
 
 def prepare_check(context: Context) -> Timers:
@@ -179,7 +187,7 @@ def main() -> None:
     header = ["Sequences x context", "bfloat16", "jaxquant", "Speed-up"]
     attention = [
         row(c, times[c, n], times[c, OURS], n) for c, n in zip(CONTEXTS, best, strict=True)
-    ]
+    ][1:]  # At the shortest context, the host's time for a launch hides the kernels'.
     whole = [row(c, floats[f"{c}"], ours[f"{c}"], ours[f"{c} extra"]) for c in CONTEXTS]
     runner.write(
         options.out / "decoding.md",
@@ -190,7 +198,9 @@ def main() -> None:
         f'The 8B Llama under "w4a16" with an int8 cache, in ms a token, {TOKENS_A_CALL} tokens a '
         "call:",
         runner.table([*header, "Memory beyond weights and cache, MB"], whole),
-        f"With one Python call a token, {whole[0][0]} takes {ours['stream']:.2f} ms a token.",
+        f"With one Python call a token, which is read on the host, {whole[0][0]} takes "
+        f"{ours['scanned']:.2f} ms a token with the layers under `nnx.scan`, and "
+        f"{ours['unrolled']:.2f} ms with a list of layers.",
     )
 
 

@@ -383,7 +383,8 @@ class Generator:
         self.max_length = max_length
         self._empty_cache = functools.partial(model.empty_cache, max_length=max_length, cache=cache)
         # Walking a model's graph takes longer than a GPU takes over a token, so it is walked once.
-        # The cache is donated, so that it is written in place.
+        # The cache is donated, so that it is written in place. No variable is shared, so NNX
+        # needs no graph.
         self._step = nnx.jit_partial(jq.fuse(next_tokens), model, donate_argnums=2, graph=False)
 
     def stream(self, prompts: jax.Array | np.ndarray) -> Iterator[jax.Array]:
@@ -401,6 +402,7 @@ class Generator:
         for first in range(0, length, PROMPT_PIECE):
             tokens, cache = self._step(jnp.asarray(prompts[:, first : first + PROMPT_PIECE]), cache)
         for _ in range(self.max_length - length - 1):
+            tokens.copy_to_host_async()
             following, cache = self._step(tokens, cache)
             yield tokens
             tokens = following

@@ -1,5 +1,6 @@
 """Running a float function on quantized weights: it is traced on stand-ins, and then replayed."""
 
+import contextlib
 import dataclasses
 import functools
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -11,7 +12,7 @@ from jax.extend import core
 from jax.tree_util import KeyPath, PyTreeDef
 
 from jaxquant._backends.gpu import device
-from jaxquant._core import exact, usage, warn
+from jaxquant._core import checks, exact, usage, warn
 from jaxquant._core.types import PyTree
 from jaxquant._layer import layer_products
 from jaxquant._layer.recipe import Recipe
@@ -28,6 +29,7 @@ from jaxquant._tracing.sites import Site
 from jaxquant._tracing.views import Value, View
 
 TO_ROUND = "jaxquant master"  # The `checkpoint_name` of a kernel that its own layer quantizes.
+_LARGEST_HEAD = 256
 
 
 def fuse[R](fn: Callable[..., R], *, strict: bool = False) -> Callable[..., R]:
@@ -37,8 +39,8 @@ def fuse[R](fn: Callable[..., R], *, strict: bool = False) -> Callable[..., R]:
     other use dequantizes the weight, or raises if that would leave a product's input unquantized
     against its recipe. `jq.explain` lists what happens to each.
 
-    On a GPU, the products of a few tokens that share an input run in one launch. That goes for a
-    model from `jq.nnx.quantize_model` too. Tensors from `zeros` and `kv_cache` stay QTensors.
+    On a GPU, the products of a few tokens that share an input run in one launch. Under `jax.jit`
+    that goes for a model from `jq.nnx.quantize_model` too. Quantized caches stay QTensors.
 
     As under `jax.jit`, `fn` is traced once for each shape of its arrays. Other arguments stay
     Python values, and each new one is a new trace.
@@ -66,20 +68,24 @@ def fuse[R](fn: Callable[..., R], *, strict: bool = False) -> Callable[..., R]:
     @calls.jit
     def fused(call: calls.Call, method: calls.Function | None, places: tuple[int, ...]) -> PyTree:
         paths, leaves, tree = _flatten(call)
-        names = calls.names([paths[at] for at in places])
 
-        def in_float(floats: Mapping[str, jax.Array]) -> PyTree:
-            new = dict(enumerate(leaves)) | dict(zip(places, map(floats.get, names), strict=True))
-            # NNX ties each variable to the trace that made it, so the closed ones are copied too.
-            copy = jax.tree.map(lambda leaf: leaf, jax.tree.unflatten(tree, new.values()))
-            before = calls.outline(copy)
-            result, updates = calls.with_updates(copy, lambda: calls.invoke(copy, method))
-            return result, updates, calls.outline(copy) == before
+        def with_stand_ins(places: Sequence[int]) -> PyTree:
+            names = calls.names([paths[at] for at in places])
 
-        weights = {name: leaves[at] for name, at in zip(names, places, strict=True)}
-        if not weights:
-            return _sharing_launches(lambda: in_float({}))
-        return _sharing_launches(lambda: evaluate(trace(in_float, weights), weights, strict=strict))
+            def in_float(floats: Mapping[str, jax.Array]) -> PyTree:
+                stand_ins = dict(zip(places, map(floats.get, names), strict=True))
+                new = dict(enumerate(leaves)) | stand_ins
+                copy = calls.copy_of(jax.tree.unflatten(tree, new.values()))
+                return calls.with_updates(copy, lambda: calls.invoke(copy, method))
+
+            weights = {name: leaves[at] for name, at in zip(names, places, strict=True)}
+            return _merged(lambda: evaluate(trace(in_float, weights), weights, strict=strict))()
+
+        sure = [at for at in places if not _may_be_cache(leaves[at])]
+        if len(sure) < len(places):
+            with contextlib.suppress(TypeError, AttributeError):  # `fn` needs arrays for those.
+                return with_stand_ins(sure)
+        return with_stand_ins(places)
 
     def wrapper(*args: PyTree, **kwargs: PyTree) -> PyTree:
         call, method = calls.as_call(callee, args, kwargs)
@@ -89,11 +95,11 @@ def fuse[R](fn: Callable[..., R], *, strict: bool = False) -> Callable[..., R]:
             for at, leaf in enumerate(leaves)
             if weight_leaves.is_weight(leaf) and not is_written(leaf)
         )
-        if not places and not any(_takes_codes(leaf) or is_written(leaf) for leaf in leaves):
-            return fn(*args, **kwargs)
-        result, updates, is_intact = fused(call, method, places)
-        if not places and (not is_intact or calls.updates_shared(call, updates)):
-            # A copy cannot stand for a model that gains an attribute or changes a shared variable.
+        if places:
+            result, updates = fused(call, method, places)
+        elif merged := _merged_on_codes(call, method, leaves):
+            result, updates = merged()
+        else:
             return fn(*args, **kwargs)
         calls.update(call, updates)
         return result
@@ -101,11 +107,45 @@ def fuse[R](fn: Callable[..., R], *, strict: bool = False) -> Callable[..., R]:
     return functools.update_wrapper(wrapper, fn, updated=())
 
 
-def _sharing_launches[R](fn: Callable[[], R]) -> R:
-    """`fn()`, in which operations that do not wait for each other share launches."""
+def _merged[R](fn: Callable[[], R]) -> Callable[[], R]:
+    """Trace `fn`, and return a twin in which operations that can do so share their launches."""
     with siblings.offering():
         jaxpr, result_of = calls.trace(lambda _: fn(), ())
-    return result_of(core.jaxpr_as_fun(merging.merged(jaxpr))())
+    return lambda: result_of(core.jaxpr_as_fun(merging.merged(jaxpr))())
+
+
+def _merged_on_codes(
+    call: calls.Call, method: calls.Function | None, leaves: Sequence[PyTree]
+) -> Callable[[], PyTree] | None:
+    """`_merged` for a call that takes its codes itself, or None where it has to run as it is.
+
+    That is so outside of a transformation, and for whatever a traced copy cannot do in the model's
+    place, such as gaining an attribute. An error of the function's own comes again when it runs.
+    """
+    has_codes = any(_takes_codes(leaf) or is_written(leaf) for leaf in leaves)
+    if not has_codes or all(map(checks.is_concrete, jax.tree.leaves(call))):
+        return None
+    is_intact = []
+
+    def on_copy() -> PyTree:
+        copy = calls.copy_of(call)
+        before = calls.outline(copy)
+        found = calls.with_updates(copy, lambda: calls.invoke(copy, method))
+        is_intact.append(calls.outline(copy) == before)
+        return found
+
+    try:
+        merged = _merged(on_copy)
+    except Exception:
+        return None
+    return merged if all(is_intact) else None
+
+
+def _may_be_cache(weight: Weight) -> bool:
+    """Whether a tensor has the form of keys or values, as one that was loaded from a file may."""
+    if not isinstance(weight, QTensor) or weight.ndim < 4:
+        return False
+    return weight._layout.minor == (-1,) and weight.shape[-1] <= _LARGEST_HEAD
 
 
 def _is_state(node: object) -> bool:

@@ -32,7 +32,7 @@ def offering() -> contextlib.AbstractContextManager[None]:
 
 
 def is_offering() -> bool:
-    return _offering.value
+    return _offering.value and not jax.config.jax_disable_jit
 
 
 @dataclasses.dataclass(frozen=True)

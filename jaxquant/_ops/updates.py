@@ -19,7 +19,7 @@ from jaxquant._ops.products import OperandLike, as_operand
 from jaxquant._ops.sharding import meshes
 from jaxquant._tensor import indexing, writing
 from jaxquant._tensor import input_transform as transforms
-from jaxquant._tensor.base import BaseOperand, BaseQTensor, as_written, parts_of
+from jaxquant._tensor.base import BaseOperand, BaseQTensor, parts_of
 from jaxquant._tensor.input_transform import InputTransform
 from jaxquant._tensor.layout import Layout
 from jaxquant._tensor.parts import Parts
@@ -134,7 +134,7 @@ def _write[Q: BaseQTensor](q: Q, update: BaseOperand, region: Region) -> Q:
         else:
             written = _write_parts(parts, _quantized(parts, x, region, transform), region)
     return dataclasses.replace(
-        as_written(q),
+        q,
         packed=written.packed,
         scale=written.scale,
         offset=written.offset,

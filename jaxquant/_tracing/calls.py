@@ -128,17 +128,24 @@ def update(tree: PyTree, updates: dict[int, PyTree]) -> None:
         variables[at].set_raw_value(value)
 
 
-def updates_shared(tree: PyTree, updates: dict[int, PyTree]) -> bool:
-    """Whether one of `updates` is to a variable that `tree` holds in several places."""
-    variables = _variables(tree) if updates else []
-    places = collections.Counter(map(id, variables))
-    return any(places[id(variables[at])] > 1 for at in updates)
+def copy_of[T](tree: T) -> T:
+    """`tree` with new containers and variables, since NNX ties those to the trace that made them.
+
+    A variable that `tree` holds twice is one variable in the copy too.
+    """
+    copies: dict[int, PyTree] = {}
+
+    def copied(node: PyTree) -> PyTree:
+        return copies.setdefault(id(node), jax.tree.map(lambda leaf: leaf, node))
+
+    return jax.tree.map(copied, tree, is_leaf=weight_leaves.is_variable)
 
 
-def outline(tree: PyTree) -> tuple[jax.tree_util.PyTreeDef, list[int]]:
+def outline(tree: PyTree) -> tuple[object, ...]:
     """What changes with any mutation of `tree`, other than a new value in one of its variables."""
     nodes, structure = jax.tree.flatten(tree, weight_leaves.is_variable)
-    return structure, list(map(id, nodes))
+    metadata = [dict(variable.get_metadata()) for variable in _variables(tree)]
+    return structure, list(map(id, nodes)), metadata
 
 
 def _variables(tree: PyTree) -> list[PyTree]:

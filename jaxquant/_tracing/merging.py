@@ -13,6 +13,7 @@ from jax.extend import core
 
 from jaxquant._core.types import PyTree
 from jaxquant._ops import siblings
+from jaxquant._tracing import replay
 
 type _Equations = list[core.JaxprEqn]
 
@@ -59,6 +60,13 @@ def _variables(atoms: Iterable[core.Var | core.Literal]) -> list[core.Var]:
     return [atom for atom in atoms if not isinstance(atom, core.Literal)]
 
 
+def _is_repeatable(equation: core.JaxprEqn) -> bool:
+    """Whether the equation's variables alone decide its results. `lax.rng_uniform` has no key."""
+    if equation.effects or equation.invars != _variables(equation.invars):
+        return False
+    return all(inner.primitive.name != "rng_uniform" for inner in replay.equations(equation))
+
+
 def _without_repeats(
     equations: _Equations, outputs: Sequence[PyTree]
 ) -> tuple[_Equations, list[PyTree]]:
@@ -73,9 +81,8 @@ def _without_repeats(
     for equation in equations:
         equation = equation.replace(invars=current(equation.invars))
         has_all_results = not any(isinstance(v, core.DropVar) for v in equation.outvars)
-        is_pure = not equation.effects and equation.invars == _variables(equation.invars)
-        if equation.primitive.name in _SHARED and has_all_results and is_pure:
-            key = equation.primitive, *equation.params.items(), *equation.invars
+        if equation.primitive.name in _SHARED and has_all_results and _is_repeatable(equation):
+            key = equation.primitive, equation.ctx, *equation.params.items(), *equation.invars
             if (first := seen.setdefault(key, equation)) is not equation:
                 replaced.update(zip(equation.outvars, first.outvars, strict=True))
                 continue

@@ -133,3 +133,9 @@ def test_grad_and_vmap_pass_through_a_shared_launch(mode):
 
     with as_on(device.CARDS[0]):
         exercise(mode, check, lambda *args: both(jq.fuse(project), *args), weights(), X)
+
+
+def test_fuse_tells_a_cache_from_a_weight_of_its_shape_by_its_use():
+    q = jax.eval_shape(lambda: jq.quantize(jnp.ones((1, 8, 2, 64)), jq.Scheme("int8", (None,))))
+    assert isinstance(jax.eval_shape(jq.fuse(lambda q: q.at[0, 3].set(1.0)), q), jq.QTensor)
+    assert jax.eval_shape(jq.fuse(lambda q: jnp.dot(q, jnp.ones(64))), q).shape == (1, 8, 2)

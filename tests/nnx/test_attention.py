@@ -90,12 +90,37 @@ class Counting(nnx.Module):
         self.outputs = nnx.Intermediate(self.linear(x))
 
 
-def test_fuse_keeps_shared_variables_and_new_attributes():
-    model = jq.nnx.quantize_model(Counting(), "w8a16")
-    np.testing.assert_array_equal(jq.fuse(model.counted)(X), 1)
+def test_fuse_keeps_shared_variables_new_attributes_and_eager_calls():
+    model, calls = jq.nnx.quantize_model(Counting(), "w8a16"), jax.new_ref(0)
+
+    def noted(model, x):
+        calls[...] += 1
+        model.noted(x)
+
+    np.testing.assert_array_equal(nnx.jit(jq.fuse(Counting.counted))(model, X), 1)
     assert model.count[...] == 1
-    jq.fuse(model.noted)(X)
-    assert model.outputs.shape == (2, 6, 4)
+    nnx.jit(jq.fuse(noted))(model, X)
+    assert (model.outputs.shape, calls[...]) == ((2, 6, 4), 1)
+    assert jq.fuse(lambda model, x: int(model.counted(x).max()))(model, X) == 2
+
+
+def test_a_cache_that_is_overfilled_says_so():
+    layer = attention(cache="int8")
+    layer.init_cache((2, 8, 32))
+    layer.cache_index[...] = 6
+    with pytest.raises(ValueError, match="what is left of a cache"):
+        layer(X[:, :3], decode=True)
+    assert jnp.isnan(decode(layer, X[:, :3])).all()
+
+
+def test_a_cache_is_no_weight():
+    layer = attention(cache="int8", decode=True)
+    layer.init_cache((2, 8, 32))
+    assert isinstance(jq.dequantize_params(layer).cached_key.get_value(), jq.QTensor)
+    small = jax.eval_shape(
+        lambda m: jq.quantize_params(lambda m, x: m(x), m, "w8a16", data=[X]), layer
+    )
+    assert isinstance(small.cached_value.get_value(), jq.QTensor)
 
 
 def test_handing_a_quantized_model_to_jit_runs_no_more_python_than_a_float_one():

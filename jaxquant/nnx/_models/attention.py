@@ -1,13 +1,14 @@
 """Flax's attention layer, with quantized projections and a quantized cache."""
 
 import copy
-from typing import Any
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax.typing import DTypeLike
 
+from jaxquant._core import checks
 from jaxquant._core.formats import FormatName
 from jaxquant._core.scheme import Scheme
 from jaxquant._core.types import PyTree, Shape
@@ -29,7 +30,7 @@ class MultiHeadAttention(nnx.MultiHeadAttention):
 
     With a quantized cache, a call under `decode=True` may bring several tokens, such as a prompt.
     Each sees the cache up to itself. Dropout, `sow_weights` and an `attention_fn` of your own get
-    the cache dequantized.
+    the cache dequantized. A call that overfills the cache raises, or under jit gives NaN.
 
     >>> layer = jq.nnx.MultiHeadAttention(2, 128, cache="int8", decode=True, rngs=nnx.Rngs(0))
     >>> layer.init_cache((1, 256, 128))
@@ -70,7 +71,9 @@ class MultiHeadAttention(nnx.MultiHeadAttention):
         # Flax's own call does all but the cache, in a copy that shares this layer's variables.
         uncached = copy.copy(self)
         uncached.attention_fn = self._attend_to_cache
-        return nnx.MultiHeadAttention.__call__(uncached, *args, decode=False, **kwargs)
+        y = nnx.MultiHeadAttention.__call__(uncached, *args, decode=False, **kwargs)
+        index, keys = cast(Any, (self.cache_index, self.cached_key))
+        return jnp.where(index[...] <= keys.get_value().shape[-3], y, jnp.nan)
 
     def _attend_to_cache(
         self, query: jax.Array, key: jax.Array, value: jax.Array, mask: PyTree, **options: Any
@@ -105,10 +108,11 @@ class MultiHeadAttention(nnx.MultiHeadAttention):
         if self.cache_index is None or not isinstance(variables[0].get_value(), QTensor):
             raise ValueError("The quantized cache does not exist yet. Call init_cache first.")
         shape, index = variables[0].get_value().shape, self.cache_index[...]
-        if key.shape[:-3] != shape[:-3] or key.shape[-3] > shape[-3]:
+        held = int(index) if checks.is_concrete(index) else 0
+        if key.shape[:-3] != shape[:-3] or held + key.shape[-3] > shape[-3]:
             raise ValueError(
-                f"Keys of shape {key.shape} do not fit a cache of shape {shape}. Call init_cache "
-                "with the inputs' batch axes, and with room for all tokens."
+                f"Keys of shape {key.shape} do not fit into what is left of a cache of shape "
+                f"{shape}. Call init_cache with the inputs' batch axes, and room for all tokens."
             )
         start: Any = [0] * (key.ndim - 3) + [index, 0, 0]
         for variable, new in zip(variables, (key, value), strict=True):

@@ -22,7 +22,7 @@ from jaxquant._backends.gpu.portable.thread import (
 
 # The peak of a part without keys. It is finite, so that the difference of two such peaks is.
 NO_PEAK = -3e38
-_LOADED_AT_ONCE = 50
+_LOADED_AT_ONCE = 33
 
 
 class Partial(NamedTuple):

@@ -18,7 +18,6 @@ ROWS = 8  # A tile of sums has this many rows, each of which is one head of one 
 _LINE = 128
 # Up to this many steps of a block take less time than the launch that would merge several blocks.
 _UNSPLIT_STEPS = 3
-_BLOCKS_A_CORE = 3  # The registers allow this many.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -122,10 +121,14 @@ class Plan:
 
 @functools.cache
 def plan(problem: Problem) -> Plan:
-    """Fill the card with small blocks, which hide each other's waits better than more stages do."""
-    unsplit = Plan(4, 2, 1)
-    # Where one wave would leave the parts long, a second evens out sequences of unequal length.
-    slots, blocks = _BLOCKS_A_CORE * problem.card.cores, unsplit.blocks(problem)
-    split = slots // blocks if slots // blocks >= 3 else max(2 * slots // blocks, 1)
-    steps = math.ceil(problem.reach / (KEYS * unsplit.warps))
-    return dataclasses.replace(unsplit, split=1 if steps <= _UNSPLIT_STEPS else min(split, steps))
+    """Fill the card with small blocks, which hide each other's waits."""
+    card, unsplit = problem.card, Plan(4, 2, 1)
+    blocks, steps = unsplit.blocks(problem), math.ceil(problem.reach / (KEYS * unsplit.warps))
+    if steps <= _UNSPLIT_STEPS:
+        return unsplit
+    # With few sequences, one wave of two blocks for each core leaves least to merge.
+    deep = Plan(4, 3, min(2 * card.cores // blocks, steps))
+    if deep.split >= 3 and 2 * deep.shared_bytes(problem) < card.shared_bytes:
+        return deep
+    # Otherwise two waves, of the three blocks that a core has registers for, even out the lengths.
+    return dataclasses.replace(unsplit, split=min(max(6 * card.cores // blocks, 1), steps))
