@@ -5,7 +5,6 @@ model = load_model("SmolLM2-135M-Instruct-Q4_0.gguf")
 """
 
 import os
-import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -24,7 +23,8 @@ type Source = str | os.PathLike[str]
 
 _EMBEDDING = "model.embed_tokens.weight"
 _HEAD = "lm_head.weight"
-# Rope's frequencies follow from the config. The others belong to activations, which stay float.
+# Rope's frequencies follow from the config. A weight carries the scale of its input, and the
+# cache stays float.
 _UNUSED = (
     "inv_freq",
     "input_scale",
@@ -43,10 +43,7 @@ def _settings(source: Source) -> dict[str, Any]:
 
 def load_config(source: Source) -> Config:
     """The sizes of the Llama in a folder, on the hub or in a GGUF file. Downloads no weights."""
-    return _config(source, _settings(source))
-
-
-def _config(source: Source, settings: Mapping[str, Any]) -> Config:
+    settings = _settings(source)
     model_type = settings.get("model_type")
     if str(model_type).lower() != "llama":
         raise CheckpointError(
@@ -71,9 +68,9 @@ def is_quantized(model: Llama) -> bool:
 def load_model(source: Source, *, dtype: DTypeLike = jnp.float32, scan: bool = False) -> Llama:
     """The Llama in a folder, on the hub or in a GGUF file. `dtype` and `scan` are as for `Llama`.
 
-    Weights that are quantized there keep their codes. Activations are always float.
+    Weights that are quantized there keep their codes, and quantize their inputs as it says.
     """
-    config = _config(source, settings := _settings(source))
+    config = load_config(source)
     model = abstract_model(config, dtype, scan)
     parameters = dict(nnx.to_flat_state(nnx.state(model)))
     names = {path: tensor_names(path, config) for path in parameters}
@@ -83,9 +80,6 @@ def load_model(source: Source, *, dtype: DTypeLike = jnp.float32, scan: bool = F
         shapes |= dict.fromkeys(names[path], shape[::-1] if path[-1] == "kernel" else shape)
 
     tensors = _read_tensors(source, config, dtype)
-    groups = (settings.get("quantization_config") or {}).get("config_groups") or {}
-    if any(group and group.get("input_activations") for group in groups.values()):
-        warnings.warn(f"{source} quantizes activations too. Here they stay float.", stacklevel=2)
     if config.tie_word_embeddings:
         _tie(source, tensors)
     _check(source, tensors, shapes)

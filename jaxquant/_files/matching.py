@@ -13,6 +13,7 @@ from jaxquant._core.types import PyTree, Shape
 from jaxquant._files import values
 from jaxquant._files.arrays import Stored
 from jaxquant._ops.qtensor import QTensor
+from jaxquant._pytree.served_qtensor import as_served
 from jaxquant._pytree.slots import Path, Slot, is_array, is_empty
 from jaxquant._pytree.weight_leaves import is_weight
 from jaxquant._pytree.weight_states import (
@@ -105,6 +106,7 @@ def check(saved: PyTree, like: PyTree) -> None:
 
     Where the library chose the recipe of `like`, any saved recipe can.
     """
+    saved, like = as_served(saved), as_served(like)
     if isinstance(saved, Stored):
         saved = values.abstract(saved)
     has_shape = [is_weight(value) or is_array(value) for value in (saved, like)]

@@ -15,6 +15,7 @@ from jaxquant._files.fields import NULL, Record
 from jaxquant._layer.recipe import Recipe
 from jaxquant._ops.qtensor import QTensor
 from jaxquant._pytree import slots
+from jaxquant._pytree.served_qtensor import ServedQTensor
 from jaxquant._pytree.weight_states import PreparedWeight, ServedWeight
 
 _RANGE = ("low", "high")
@@ -31,6 +32,8 @@ def write(value: PyTree, name: str, writer: Writer) -> Record:
     def some(names: tuple[str, ...]) -> Record:
         return {field: writer.add(f"{name}.{field}", getattr(value, field)) for field in names}
 
+    if isinstance(value, ServedQTensor):
+        return write(value.served, name, writer) | {"kind": "served_tensor"}
     if isinstance(value, QTensor):
         return {"kind": "quantized", **tensors.write(value, name, writer)}
     if isinstance(value, ServedWeight):
@@ -69,6 +72,8 @@ def read(record: Record, reader: Reader) -> PyTree:
             return tensors.read(record, reader)
         case "served":
             return _read_served(record, reader)
+        case "served_tensor":
+            return ServedQTensor.of(_read_served(record, reader))
         case "prepared":
             return _read_prepared(record, reader)
         case "array":

@@ -17,6 +17,7 @@ from flax import serialization
 from jaxquant._core import usage
 from jaxquant._core.types import PyTree
 from jaxquant._ops.qtensor import QTensor
+from jaxquant._pytree.served_qtensor import ServedQTensor, as_served
 from jaxquant._pytree.weight_states import PreparedWeight, ServedWeight, Weight
 
 _MEANING = "meaning"
@@ -26,6 +27,7 @@ _ROUNDING = "weights", "group", "block", "symmetric", "narrow", "calibration", "
 
 def _meaning(weight: Weight) -> dict[str, object]:
     """What decides the weight's products, beside its arrays. It is as JSON would give it back."""
+    weight = as_served(weight)
     if isinstance(weight, QTensor):
         transform = weight.input_transform
         meaning: dict[str, object] = {
@@ -81,5 +83,5 @@ def _require_same(saved: Mapping[str, object], wanted: Mapping[str, object]) -> 
             )
 
 
-for _kind in (QTensor, ServedWeight, PreparedWeight):
+for _kind in (QTensor, ServedQTensor, ServedWeight, PreparedWeight):
     serialization.register_serialization_state(_kind, _to_state, _from_state)

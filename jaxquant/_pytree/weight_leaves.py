@@ -10,6 +10,7 @@ from jax.tree_util import KeyPath
 
 from jaxquant._core.types import PyTree
 from jaxquant._ops.qtensor import QTensor
+from jaxquant._pytree.served_qtensor import as_served
 from jaxquant._pytree.weight_states import PreparedWeight, ServedWeight
 
 STATISTICS = ("quant", "batch_stats")
@@ -38,13 +39,17 @@ def is_variable(node: object, kind: str = "Variable") -> bool:
 def flatten(
     tree: PyTree, is_leaf: Callable[[object], bool] = is_weight
 ) -> tuple[list[tuple[KeyPath, PyTree]], Any]:
-    """`jax.tree.flatten_with_path`, where a field "value" is told apart from a Flax box's."""
+    """`jax.tree.flatten_with_path`, where a field "value" is told apart from a Flax box's.
+
+    A QTensor that carries a recipe comes as its `ServedWeight`, so that `fuse` follows the recipe.
+    """
 
     def is_box(node: object) -> bool:
         return is_variable(node) or hasattr(type(node), "unbox")
 
     boxes = {path for path, node in jax.tree.leaves_with_path(tree, is_box) if is_box(node)}
     pairs, structure = jax.tree.flatten_with_path(tree, is_leaf)
+    pairs = [(path, as_served(leaf)) for path, leaf in pairs]
     field = jax.tree_util.DictKey("value")
     return [
         ((*path[:-1], field) if path[-1:] == (_VALUE,) and path[:-1] not in boxes else path, leaf)

@@ -6,6 +6,8 @@
 | Prepared: float, and quantized on each use | `PreparedWeight` |
 | Quantized | `ServedWeight`, or the bare `QTensor` if its products leave their inputs float |
 
+An importer gives a `ServedQTensor`, which is a `ServedWeight` in the form of a QTensor.
+
 A pytree holds these as its leaves. NNX parameters and Linen collections store the same parts in
 their own ways, and are read into these types whenever a weight changes its state.
 """

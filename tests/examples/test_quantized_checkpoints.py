@@ -97,13 +97,25 @@ def test_gguf_gives_the_weights_that_were_converted(checkpoint, settings, scan):
 
 
 def test_compressed_tensors_gives_the_weights_that_were_packed(checkpoint):
-    extra = {"model.layers.0.mlp.up_proj.input_scale": np.ones(1, "f4")}
-    extra["model.layers.0.mlp.up_proj.bias"] = np.zeros(128, "f4")
+    extra = {"model.layers.0.mlp.up_proj.bias": np.zeros(128, "f4")}
     folder = checkpoint(edit=lambda tensors: tensors.update(extra))
-    rounded = to_compressed_tensors(folder, input_activations={"num_bits": 8})
-    with pytest.warns(UserWarning, match="activations too. Here they stay float"):
-        model = load_model(folder)
-    assert_same_weights(model, load_model(checkpoint(edit=lambda t: t.update(rounded))))
+    rounded = to_compressed_tensors(folder)
+    assert_same_weights(
+        load_model(folder), load_model(checkpoint(edit=lambda t: t.update(rounded)))
+    )
+
+
+@pytest.mark.parametrize("scan", [False, True])
+def test_each_layer_gets_the_static_scale_of_its_input(checkpoint, scan):
+    def add_scales(tensors):
+        for name in [name for name in tensors if name.endswith("proj.weight")]:
+            layer = int(name.split(".")[2])
+            tensors[name.replace("weight", "input_scale")] = np.float32([layer + 1])
+
+    to_compressed_tensors(folder := checkpoint(edit=add_scales), input_activations={"num_bits": 8})
+    ranges = nnx.to_flat_state(nnx.state(load_model(folder, scan=scan), nnx.BatchStat))
+    highs = [v[...] for path, v in ranges if "up_proj" in path and path[-1] == "high"]
+    assert np.ravel(highs).tolist() == [127, 254]
 
 
 def test_llama_3s_rope_comes_as_a_tensor(checkpoint):

@@ -1,5 +1,6 @@
 """compressed-tensors, the format of llm-compressor and vLLM."""
 
+import dataclasses
 from collections.abc import Iterator
 
 import jax.numpy as jnp
@@ -11,6 +12,7 @@ from jaxquant._core.scheme import Scheme
 from jaxquant._core.types import Shape
 from jaxquant._ops.qtensor import QTensor
 from jaxquant.interop._building import Builder, signed_codes, unpack_fields
+from jaxquant.interop._hf.activations import FloatInputs, Inputs, static_inputs
 from jaxquant.interop._hf.config import Config
 from jaxquant.interop._hf.gptq import activation_order
 from jaxquant.interop._hf.sharded_files import FLOATS, Shards, StoredWeight
@@ -40,7 +42,32 @@ def weights(config: Config, shards: Shards) -> Iterator[StoredWeight]:
         if (layer_group := _group_of(prefix.removesuffix("."), groups)) is None:
             name = f"{prefix}weight_{'scale' if f'{prefix}weight_scale' in shards else 'packed'}"
             raise shards.error(name, f"belongs to no group of {listed.where}")
-        yield _weight(layer_group.part("weights"), shards, f"{prefix}weight")
+        weight = _weight(layer_group.part("weights"), shards, f"{prefix}weight")
+        inputs = _inputs(layer_group.part("input_activations"), shards, prefix)
+        yield dataclasses.replace(weight, inputs=inputs)
+
+
+def _inputs(settings: Config, shards: Shards, prefix: str) -> Inputs | FloatInputs | None:
+    if not settings.values:
+        return None
+    integer = settings.choice("type", ("int", "float"), "int") == "int"
+    bits = settings.choice("num_bits", range(2, 17), 8)
+    if bits > 8:
+        return None
+    group, dynamic = settings.size("group_size", None), settings.values.get("dynamic")
+    strategy = settings.get("strategy", str, "group" if group else "tensor").lower()
+    fmt = f"int{bits}" if integer else "float8_e4m3fn"
+    if not integer and bits < 8:
+        return FloatInputs("to 4-bit floats, with 8-bit scales")
+    if "uint8" in str(settings.values.get("scale_dtype")):
+        return FloatInputs("with scales that are powers of two")
+    if not settings.get("symmetric", bool, True):
+        return FloatInputs("with zero points")
+    if dynamic and strategy in ("token", "group"):
+        return Inputs(fmt, group)
+    if not dynamic and strategy == "tensor":
+        return static_inputs(fmt, shards.optional(f"{prefix}input_scale"))
+    return FloatInputs(f"with {'dynamic' if dynamic else 'static'} scales by {strategy}")
 
 
 def _refuse_rotations(transforms: Config) -> None:

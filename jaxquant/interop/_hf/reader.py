@@ -11,6 +11,7 @@ from jaxquant._core import usage
 from jaxquant._files.tensor_file import PathName
 from jaxquant.interop._building import Builder, Tensor, progress
 from jaxquant.interop._hf import bitsandbytes, compressed_tensors, gptq
+from jaxquant.interop._hf.activations import Inputs, warn_of_float_inputs
 from jaxquant.interop._hf.config import Config
 from jaxquant.interop._hf.hub import checkpoint_folder
 from jaxquant.interop._hf.orientation import is_transposed
@@ -35,6 +36,7 @@ def load_huggingface(
     path: PathName,
     *,
     dtype: DTypeLike | None = None,
+    activations: bool = True,
     widen: bool = False,
     revision: str | None = None,
 ) -> dict[str, Tensor]:
@@ -44,12 +46,15 @@ def load_huggingface(
         path: a folder, or a name on the Hugging Face Hub.
         dtype: what QTensors dequantize to, and float arrays are cast to. By default QTensors give
             the dtype that their tool does, and arrays stay as they are.
+        activations: False leaves the inputs of every layer float.
         widen: store codes of 2 or 3 bits in 4, and of 5 to 7 bits in 8, as in `load_gguf`.
         revision: a branch, tag or commit on the hub.
 
     Returns:
         The tensors, with the names and shapes of the float checkpoint. A quantized layer gives one
         QTensor, `<layer>.weight`, with the file's own codes. All other tensors are arrays.
+        If the layer quantizes its inputs, its QTensor carries their scheme and any static scale,
+        which `jq.nnx.load_weights` and `jq.fuse` follow.
 
     >>> weights = jq.interop.load_huggingface("path/to/checkpoint")  # doctest: +SKIP
     >>> y = x @ weights["model.layers.0.mlp.up_proj.weight"].T  # doctest: +SKIP
@@ -68,6 +73,8 @@ def load_huggingface(
         weights = {weight.codes: weight for weight in found}
         names = [name for name in shards.files if name in weights or name not in shards.claimed]
         _check_unclaimed(shards, weights, method, config)
+        inputs = {weight.name: weight.inputs for weight in weights.values() if activations}
+        warn_of_float_inputs(str(folder), inputs)
 
         def nbytes(name: str) -> int:
             return (like := shards.describe(name)).size * like.dtype.itemsize
@@ -78,6 +85,8 @@ def load_huggingface(
             with usage.named(shards.place(name)):
                 if name in weights:
                     q = weights[name].build(builder)
+                    if isinstance(own := inputs.get(weights[name].name), Inputs):
+                        q = own.carried_by(q)
                     transposed = is_transposed(model, method, weights[name].name, q.shape)
                     tensors[name] = q.T if transposed else q
                 else:

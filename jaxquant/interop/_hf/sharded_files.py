@@ -15,6 +15,7 @@ from jaxquant._files import manifest
 from jaxquant._files.tensor_file import TensorFile
 from jaxquant._ops.qtensor import QTensor
 from jaxquant.interop._building import Builder
+from jaxquant.interop._hf.activations import FloatInputs, Inputs
 from jaxquant.interop._hf.config import Config
 
 type Fetch = Callable[[Sequence[str]], Path]
@@ -81,6 +82,9 @@ class Shards:
     def read(self, name: str) -> np.ndarray:
         return self.files[name].read(name)
 
+    def optional(self, name: str) -> np.ndarray | None:
+        return self.read(name) if name in self else None
+
     def place(self, name: str) -> str:
         return f"{self.files[name].path}: tensor {name!r}"
 
@@ -95,11 +99,13 @@ class StoredWeight:
     Attributes:
         name: the weight's name in the float checkpoint.
         codes: the name of the tensor that holds its codes.
+        inputs: how its layer quantizes its inputs, if it does.
     """
 
     name: str
     codes: str
     build: Callable[[Builder], QTensor]
+    inputs: Inputs | FloatInputs | None = None
 
 
 def _find(fetch: Fetch) -> tuple[list[Path], dict[str, Path]]:

@@ -7,21 +7,21 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from flax import nnx
 
-from jaxquant._core import checks, path_names, usage
-from jaxquant._core.scheme import format_of
+from jaxquant._core import path_names, usage
 from jaxquant._core.types import ArrayInput, PyTree, Shape
 from jaxquant._layer import globs
 from jaxquant._layer.activation_range import Range
 from jaxquant._layer.globs import Rules
-from jaxquant._layer.recipe import Recipe, activation_scheme
+from jaxquant._layer.recipe import Recipe
 from jaxquant._ops.dequantization import dequantize
 from jaxquant._ops.qtensor import QTensor
 from jaxquant._pytree import placement
+from jaxquant._pytree.served_qtensor import ServedQTensor, as_served, range_for
 from jaxquant._pytree.slots import Path, Slot, Slots, is_abstract, is_array, is_empty
-from jaxquant._pytree.weight_states import ServedWeight, Weight
+from jaxquant._pytree.weight_states import ServedWeight, Weight, main_part, why_chosen
+from jaxquant._tensor.base import with_why
 from jaxquant.nnx._fusing import watchers
 from jaxquant.nnx._layers import hooks, kinds
 from jaxquant.nnx._layers.ranges import RunningRange
@@ -53,8 +53,10 @@ def load_weights[M: nnx.Module](
         weights: a dict from path, such as "layers/0/q_proj/kernel", to QTensor or array in the
             model's own shape. It needs every parameter and BatchStat. One path does for a tie.
         recipe: rules as in `quantize_model`, which say how the layers of QTensors quantize their
-            inputs. Without one, a layer does as it did: a float layer leaves them float.
-        input_scales: for `static=True`, a dict from a weight's path to the scale of its input.
+            inputs. Without one, a layer follows the recipe that an imported weight carries, and
+            else does as it did: a float layer leaves them float.
+        input_scales: for `static=True`, a dict from a weight's path to the scale of its input. It
+            replaces any scale that the weight carries.
 
     Returns:
         A model with real values, in which each QTensor stands in a `Quantized` variable.
@@ -94,18 +96,23 @@ def load_weights[M: nnx.Module](
             old = parameter.state()
             if old is None and isinstance(slot.value, QTensor):
                 continue  # The model's own code multiplies by these codes.
-            wanted = rules[slot.name].recipe if slot.name in rules else getattr(old, "recipe", None)
+            carried = as_served(given[slot])
+            why = why_chosen(main_part(carried) if slot.name in rules else carried)
+            given[slot] = with_why(main_part(carried), why)
+            wanted = getattr(carried, "recipe", None) or getattr(old, "recipe", None)
+            wanted = rules[slot.name].recipe if slot.name in rules else wanted
             names = scales.keys() & parameter.paths if wanted and wanted.static else ()
             scale = next(iter([scales.pop(name) for name in sorted(names)]), None)
             with usage.named(parameter.name):
-                if wanted and wanted.static and scale is None:
+                inputs = _static_range(wanted, scale, carried)
+                if wanted and wanted.static and inputs is None:
                     _check_range(parameter, given[slot], state)
                 if parameter.layers and not parameter.owners and parameter.obstacle != SHARED:
-                    states[parameter] = _for_layers(parameter, given[slot], wanted, scale)
+                    states[parameter] = _for_layers(parameter, given[slot], wanted, inputs)
                     given[slot] = states[parameter].codes
                 else:
                     parameter.layers = []
-                    states[parameter] = _for_methods(given[slot], old, wanted, scale)
+                    states[parameter] = _for_methods(given[slot], old, wanted, inputs)
         if scales:
             raise ValueError(
                 f"input_scales has {path_names.listed(scales)}, but those are no quantized weights "
@@ -133,8 +140,9 @@ def _flattened(weights: Mapping[Any, PyTree], above: Path = ()) -> dict[str, PyT
     for key, value in weights.items():
         path = above + (key if isinstance(key, tuple) else (key,))
         value = value.get_value() if isinstance(value, nnx.Variable) else value
-        is_nested = isinstance(value, Mapping)
-        own = _flattened(value, path) if is_nested else {path_names.joined(path): value}
+        value = ServedQTensor.of(value) if isinstance(value, ServedWeight) else value
+        own = {path_names.joined(path): value}
+        own = _flattened(value, path) if isinstance(value, Mapping) else own
         if twice := flat.keys() & own.keys():
             raise ValueError(f"weights has {path_names.listed(sorted(twice))} twice. Remove one.")
         flat.update(own)
@@ -244,6 +252,13 @@ def _seed(slot: Slot, slots: Slots) -> jax.Array:
     return jax.random.split(jax.random.key(slots.slots.index(slot), dtype=like.dtype), like.shape)
 
 
+def _static_range(wanted: Recipe | None, scale: ArrayInput | None, carried: Weight) -> Range | None:
+    """The range that gives the user's `scale`, or else the one that the weight carries."""
+    if wanted is None or not wanted.static:
+        return None
+    return getattr(carried, "inputs", None) if scale is None else range_for(scale, wanted)
+
+
 def _check_range(parameter: Parameter, q: QTensor, loaded: list[Slot]) -> None:
     """Raise unless the model has a static range for the inputs of the new codes `q`.
 
@@ -271,31 +286,33 @@ def _check_range(parameter: Parameter, q: QTensor, loaded: list[Slot]) -> None:
 
 
 def _for_layers(
-    parameter: Parameter, q: QTensor, wanted: Recipe | None, scale: ArrayInput | None
+    parameter: Parameter, q: QTensor, wanted: Recipe | None, inputs: Range | None
 ) -> ServedWeight:
     """The state with `q` laid out as the layers' kernels read it. The layers get any new range."""
     if parameter.obstacle and not isinstance(parameter.variable, Quantized):
         raise ValueError(f"{parameter.obstacle}. Pass jq.dequantize of it.")
     plan = parameter.plan(Recipe(q.scheme.format))
     stack = plan.stack_of(q)
-    q = fitting.laid_out(q, plan)
-    weight = ServedWeight.of(q, fitting.recipe_for(q, plan, wanted))
-    if scale is not None:
-        parameter.hook(weight.recipe, True, _range(scale, weight.recipe, stack), fixed=True)
+    q = with_why(fitting.laid_out(q, plan), why_chosen(q))
+    recipe = fitting.recipe_for(q, plan, wanted)
+    weight = ServedWeight.of(q, dataclasses.replace(recipe, _why=why_chosen(q) or recipe._why))
+    if inputs is not None:
+        parameter.hook(weight.recipe, True, _per_layer(inputs, stack), fixed=True)
     return weight
 
 
 def _for_methods(
-    q: QTensor, old: Weight | None, wanted: Recipe | None, scale: ArrayInput | None
+    q: QTensor, old: Weight | None, wanted: Recipe | None, inputs: Range | None
 ) -> ServedWeight:
     """The state of a parameter that the model's own methods multiply by."""
     if q.ndim < 2:
         raise TypeError(_NO_WEIGHT)
     recipe = wanted or Recipe(q.scheme.format)
-    inputs = getattr(old, "inputs", None) if recipe.static else None
-    if scale is not None:
-        layers = q.shape[: np.asarray(scale).size > 1]
-        inputs = _range(scale, recipe, layers + (1,) * (q.ndim - len(layers)))
+    if inputs is None:
+        inputs = getattr(old, "inputs", None) if recipe.static else None
+    elif inputs.low.ndim != q.ndim or any(n > 1 for n in inputs.low.shape[-2:]):
+        layers = q.shape[: inputs.low.size > 1]
+        inputs = _per_layer(inputs, layers + (1,) * (q.ndim - len(layers)))
     return ServedWeight.of(q, recipe, inputs)
 
 
@@ -308,11 +325,10 @@ def _check_mask(weight: Parameter) -> None:
         )
 
 
-def _range(scale: ArrayInput, recipe: Recipe, stack: Shape) -> Range:
-    """The range that gives `scale`."""
-    scale = np.asarray(checks.as_real_array("its input scale", scale), np.float32)
-    if scale.size not in (1, math.prod(stack)) or not (np.isfinite(scale) & (scale > 0)).all():
-        raise ValueError(f"its input scale must be one positive number per layer, got {scale}.")
-    largest = np.float32(format_of(activation_scheme(recipe, (), ())).largest)
-    high = np.resize(scale, stack) * largest
-    return Range(jnp.zeros(stack, jnp.float32), jnp.asarray(high), None)
+def _per_layer(inputs: Range, stack: Shape) -> Range:
+    """The range in the shape `stack`. It has one entry for each layer, or one for all."""
+    if inputs.low.size not in (1, math.prod(stack)):
+        raise ValueError(
+            f"its input scale must be one positive number per layer, got {inputs.low.size} numbers."
+        )
+    return jax.tree.map(lambda end: jnp.resize(end, stack), inputs)
