@@ -1,6 +1,7 @@
 """Loads a Llama from a Hugging Face checkpoint or a GGUF file, without PyTorch or transformers.
 
 model = load_model("HuggingFaceTB/SmolLM2-135M-Instruct", dtype=jnp.bfloat16)
+model = load_model("HuggingFaceTB/SmolLM2-135M-Instruct", recipe="w4a16")
 model = load_model("SmolLM2-135M-Instruct-Q4_0.gguf")
 """
 
@@ -20,6 +21,7 @@ from llama_files import CheckpointError, fetch, read_json, reading
 import jaxquant as jq
 
 type Source = str | os.PathLike[str]
+type Rules = jq.Recipe | str | Mapping[str, jq.Recipe | str | None]
 
 _EMBEDDING = "model.embed_tokens.weight"
 _HEAD = "lm_head.weight"
@@ -65,10 +67,17 @@ def is_quantized(model: Llama) -> bool:
     return bool(nnx.state(model, jq.nnx.Quantized))
 
 
-def load_model(source: Source, *, dtype: DTypeLike = jnp.float32, scan: bool = False) -> Llama:
+def load_model(
+    source: Source,
+    *,
+    recipe: Rules | None = None,
+    dtype: DTypeLike = jnp.float32,
+    scan: bool = False,
+) -> Llama:
     """The Llama in a folder, on the hub or in a GGUF file. `dtype` and `scan` are as for `Llama`.
 
-    Weights that are quantized there keep their codes, and quantize their inputs as it says.
+    Weights that are quantized there keep their codes, and quantize their inputs as it says. A
+    `recipe` quantizes a float checkpoint while it is read, and its globs match the tensors' names.
     """
     config = load_config(source)
     model = abstract_model(config, dtype, scan)
@@ -79,7 +88,7 @@ def load_model(source: Source, *, dtype: DTypeLike = jnp.float32, scan: bool = F
         shape = parameter.shape[1:] if _is_stacked(path) else parameter.shape
         shapes |= dict.fromkeys(names[path], shape[::-1] if path[-1] == "kernel" else shape)
 
-    tensors = _read_tensors(source, config, dtype)
+    tensors = _read_tensors(source, config, dtype, recipe)
     if config.tie_word_embeddings:
         _tie(source, tensors)
     _check(source, tensors, shapes)
@@ -107,13 +116,17 @@ def _is_stacked(path: Sequence[Any]) -> bool:
     return path[0] == "layers" and not isinstance(path[1], int)
 
 
-def _read_tensors(source: Source, config: Config, dtype: DTypeLike) -> dict[str, Any]:
+def _read_tensors(
+    source: Source, config: Config, dtype: DTypeLike, recipe: Rules | None
+) -> dict[str, Any]:
     # The GPU kernels take codes of 4 and 8 bits, while a CPU takes any.
     options: dict[str, Any] = {"dtype": dtype, "widen": jax.default_backend() == "gpu"}
     with reading():
         if llama_gguf.is_gguf(source):
+            if recipe is not None:
+                raise ValueError(f"{source} is a GGUF file, and recipe= takes safetensors.")
             return llama_gguf.read_tensors(source, config.head_dim, **options)
-        tensors = jq.interop.load_huggingface(source, **options)
+        tensors = jq.interop.load_huggingface(source, recipe=recipe, **options)
     return {name: tensor for name, tensor in tensors.items() if not name.endswith(_UNUSED)}
 
 

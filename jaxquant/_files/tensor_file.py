@@ -92,15 +92,21 @@ class TensorFile:
             raise ValueError(f"{self.path}: tensor {name!r} claims shape {info['shape']}. {AGAIN}")
         return jax.ShapeDtypeStruct(info["shape"], jnp.dtype(DTYPES[info["dtype"]]))
 
-    def read(self, name: str) -> np.ndarray:
-        """Read a tensor into a new, writable array. Nothing else stays in memory."""
+    def read(self, name: str, rows: slice | None = None) -> np.ndarray:
+        """Read a tensor, or a run of its rows, into a new array. Nothing else stays in memory."""
         like = self.describe(name)
-        array = aligned_empty(like.shape, like.dtype)
+        shape, skipped = like.shape, 0
+        if rows is not None:
+            run = range(shape[0])[rows]
+            shape, skipped = (len(run), *shape[1:]), run.start * math.prod(shape[1:])
+        array = aligned_empty(shape, like.dtype)
         rest = array.reshape(-1).view(np.uint8)
-        self._stream.seek(self._start + self._header[name]["data_offsets"][0])
+        self._stream.seek(
+            self._start + self._header[name]["data_offsets"][0] + skipped * array.itemsize
+        )
         while rest.size:
             if not (count := self._stream.readinto(rest.data)):
-                raise ValueError(f"{self.path} was cut short while tensor {name!r} was read.")
+                raise ValueError(f"{self.path} was cut short while {name!r} was read. {AGAIN}")
             rest = rest[count:]
         return array
 

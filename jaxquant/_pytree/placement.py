@@ -1,5 +1,7 @@
 """Giving a loaded value the dtype of its stand-in, and the devices where that lies."""
 
+import contextlib
+from collections.abc import Iterator
 from typing import Any
 
 import jax
@@ -27,6 +29,30 @@ def cast(array: Any, dtype: DTypeLike) -> Any:
     elif array.dtype.kind in "iu" and not np.can_cast(array.dtype, dtype):
         checks.require("it", array, lambda v: v.astype(dtype) == v, f"{dtype} cannot. {advice}")
     return array if array.dtype == dtype else array.astype(dtype)
+
+
+def without_mesh() -> contextlib.AbstractContextManager[object]:
+    """A context without `jax.set_mesh`, under which each result gets a copy on every device."""
+    is_set = not jax.sharding.get_abstract_mesh().empty
+    return jax.set_mesh(None) if is_set else contextlib.nullcontext()
+
+
+@contextlib.contextmanager
+def beside(value: PyTree) -> Iterator[PyTree]:
+    """Yield `value`, in a context where work on it stays on its one device until it is placed."""
+    main, *others = leaves = jax.tree.leaves(value)
+    if not all(map(checks.is_concrete, leaves)) or _is_on_several(main):
+        yield value
+        return
+    # Under a mesh, `.T` leaves codes where they are, and copies their scales to every device.
+    others = [np.asarray(leaf) if _is_on_several(leaf) else leaf for leaf in others]
+    own = jax.default_device(*main.devices()) if isinstance(main, jax.Array) else None
+    with without_mesh(), own or contextlib.nullcontext():
+        yield jax.tree.unflatten(jax.tree.structure(value), [main, *others])
+
+
+def _is_on_several(array: object) -> bool:
+    return isinstance(array, jax.Array) and len(array.devices()) > 1
 
 
 def place(value: PyTree, like: PyTree) -> PyTree:
@@ -87,8 +113,16 @@ def _sharding_of(like: PyTree) -> Sharding | None:
     return sharding.update(mesh=mesh)
 
 
+def _waits_on_host(array: object) -> bool:
+    """Whether each use of `array` would first copy it from host memory to an accelerator."""
+    if not isinstance(array, jax.Array) or not checks.is_concrete(array) or array.committed:
+        return False
+    return jax.default_backend() != "cpu" and all(d.platform == "cpu" for d in array.devices())
+
+
 def put(array: Any, sharding: Sharding | None) -> Any:
     if sharding is None:
+        array = np.asarray(array) if _waits_on_host(array) else array
         fits = jax.dtypes.canonicalize_dtype(array.dtype, True) == array.dtype
         if isinstance(array, jax.Array) or not fits:  # JAX would cut 64 bits down to 32.
             return array

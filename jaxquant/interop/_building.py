@@ -1,5 +1,6 @@
 """QTensors from a file's codes, a few rows at a time, so that no weight is ever unpacked whole."""
 
+import contextlib
 import dataclasses
 import math
 from collections.abc import Callable, Iterable, Sequence
@@ -12,7 +13,7 @@ from tqdm import tqdm
 
 from jaxquant._core import checks, formats, packing
 from jaxquant._core.scheme import Scheme, format_of
-from jaxquant._core.types import Shape
+from jaxquant._core.types import PyTree, Shape
 from jaxquant._files.tensor_file import aligned_empty
 from jaxquant._ops.qtensor import QTensor, from_parts
 from jaxquant._pytree import placement
@@ -47,6 +48,7 @@ class Builder:
 
     dtype: DTypeLike | None
     widen: bool
+    device: jax.Device | None = None  # type: ignore[name-defined]
 
     def __post_init__(self) -> None:
         if self.dtype is not None:
@@ -55,7 +57,12 @@ class Builder:
     def array(self, array: np.ndarray, cast: bool = True) -> Tensor:
         if cast and self.dtype is not None and jnp.issubdtype(array.dtype, jnp.floating):
             array = placement.cast(array, self.dtype)
-        return placement.put(array, None)
+        return self.placed(array)
+
+    def placed(self, tree: PyTree) -> PyTree:
+        """Move NumPy arrays to the device, without binding later operations to it."""
+        with jax.default_device(self.device) if self.device else contextlib.nullcontext():
+            return placement.place(tree, None)
 
     def quantized(
         self,
@@ -94,9 +101,7 @@ class Builder:
         scheme = dataclasses.replace(layout.scheme, scale_dtype=scale.dtype)
         parts = Parts(packed, scale, offset, factor, dataclasses.replace(layout, scheme=scheme))  # type: ignore[arg-type]
         parts.check()
-        q = from_parts(
-            jax.device_put(parts), jnp.dtype(dtype if self.dtype is None else self.dtype)
-        )
+        q = from_parts(self.placed(parts), jnp.dtype(dtype if self.dtype is None else self.dtype))
         if permutation is None and input_scale is None:
             return q
         return with_transform(q, InputTransform(-1, scale=input_scale, permutation=permutation))

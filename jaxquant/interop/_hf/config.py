@@ -81,6 +81,11 @@ class Config:
         values = self.get(key, dict) if self.values.get(key) else {}
         return type(self)(f"{self.where}, {key}", values)
 
+    def anywhere(self, key: str) -> list[Any]:
+        """Return the values of `key` here and in each part, since a captioner, say, has several."""
+        parts = [self.values, *(part for part in self.values.values() if isinstance(part, dict))]
+        return [part[key] for part in parts if part.get(key) is not None]
+
     def matches(self, pattern: str, name: str) -> bool:
         try:
             return re.match(pattern, name) is not None

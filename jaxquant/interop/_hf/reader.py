@@ -3,16 +3,27 @@
 import contextlib
 import functools
 import re
+from collections.abc import Sequence
 from pathlib import Path
 
+import jax
+import numpy as np
 from jax.typing import DTypeLike
 
 from jaxquant._core import usage
 from jaxquant._files.tensor_file import PathName
+from jaxquant._layer.globs import Rules
+from jaxquant._model import apply_methods
+from jaxquant._ops.qtensor import QTensor
+from jaxquant._pytree import placement
+from jaxquant._pytree.served_qtensor import ServedQTensor
+from jaxquant._pytree.weight_states import ServedWeight, why_chosen
+from jaxquant._tensor.base import with_why
 from jaxquant.interop._building import Builder, Tensor, progress
-from jaxquant.interop._hf import bitsandbytes, compressed_tensors, gptq
+from jaxquant.interop._hf import bitsandbytes, compressed_tensors, float_weights, gptq, quantizing
 from jaxquant.interop._hf.activations import Inputs, warn_of_float_inputs
 from jaxquant.interop._hf.config import Config
+from jaxquant.interop._hf.float_weights import FloatWeight
 from jaxquant.interop._hf.hub import checkpoint_folder
 from jaxquant.interop._hf.orientation import is_transposed
 from jaxquant.interop._hf.sharded_files import Shards, StoredWeight
@@ -35,19 +46,26 @@ _OF_ACTIVATIONS = re.compile(r"(.*\.)?(input|output|q|k|v)_(scale|zero_point)")
 def load_huggingface(
     path: PathName,
     *,
+    recipe: Rules | None = None,
     dtype: DTypeLike | None = None,
     activations: bool = True,
+    device: jax.Device | None = None,  # type: ignore[name-defined]
     widen: bool = False,
     revision: str | None = None,
 ) -> dict[str, Tensor]:
-    """Read the tensors of a GPTQ, AWQ, compressed-tensors, bitsandbytes or float checkpoint.
+    """Read the tensors of a quantized or a float checkpoint, and with `recipe` quantize the floats.
 
     Args:
         path: a folder, or a name on the Hugging Face Hub.
+        recipe: rules as in `jq.nnx.quantize_model`, whose globs match the checkpoint's names. Each
+            weight is quantized as it is read, so the float model is never in memory. The recipes
+            must need no data.
         dtype: what QTensors dequantize to, and float arrays are cast to. By default QTensors give
             the dtype that their tool does, and arrays stay as they are.
         activations: False leaves the inputs of every layer float.
-        widen: store codes of 2 or 3 bits in 4, and of 5 to 7 bits in 8, as in `load_gguf`.
+        device: where the tensors are kept, if not on the default device, which does the work. A
+            CPU keeps them in host memory, for a model that only several devices hold together.
+        widen: store a file's codes of 2 or 3 bits in 4, and of 5 to 7 bits in 8, as in `load_gguf`.
         revision: a branch, tag or commit on the hub.
 
     Returns:
@@ -56,10 +74,16 @@ def load_huggingface(
         If the layer quantizes its inputs, its QTensor carries their scheme and any static scale,
         which `jq.nnx.load_weights` and `jq.fuse` follow.
 
-    >>> weights = jq.interop.load_huggingface("path/to/checkpoint")  # doctest: +SKIP
+    >>> weights = jq.interop.load_huggingface("owner/model", recipe="w4a16")  # doctest: +SKIP
     >>> y = x @ weights["model.layers.0.mlp.up_proj.weight"].T  # doctest: +SKIP
     """
-    builder = Builder(dtype, widen)
+    if device is not None and not isinstance(device, jax.Device):
+        raise TypeError(
+            f"device must be a JAX device, such as jax.devices('cpu')[0]; got {device!r}."
+        )
+    builder = Builder(dtype, widen, device)
+    if recipe is not None:
+        float_weights.require_no_data(recipe)
     fetch = functools.partial(checkpoint_folder, path, revision=revision)
     # An unsupported method is refused before its weights are downloaded.
     folder = fetch(["config.json", *_SIDE_FILES])
@@ -67,7 +91,12 @@ def load_huggingface(
         raise FileNotFoundError(f"{folder} has no config.json. Give the checkpoint's own folder.")
     model = Config.read(folder / "config.json")
     method, config = _quantization(model, folder)
-    with contextlib.ExitStack() as stack:
+    if method and recipe is not None:
+        raise ValueError(
+            f"{path} is already quantized, as {method}. Leave out recipe=, or give the float "
+            "checkpoint that it was made from."
+        )
+    with contextlib.ExitStack() as stack, placement.without_mesh():
         shards = Shards(fetch, stack)
         found = _METHODS[method](config, shards) if method else ()
         weights = {weight.codes: weight for weight in found}
@@ -75,25 +104,51 @@ def load_huggingface(
         _check_unclaimed(shards, weights, method, config)
         inputs = {weight.name: weight.inputs for weight in weights.values() if activations}
         warn_of_float_inputs(str(folder), inputs)
+        floats = {} if recipe is None else float_weights.chosen(recipe, model, shards)
 
         def nbytes(name: str) -> int:
             return (like := shards.describe(name)).size * like.dtype.itemsize
 
-        tensors: dict[str, Tensor] = {}
+        tensors = _quantized(floats, shards, builder, activations)
         # The largest tensor is read first, when its temporary copy adds least to peak memory.
-        for name in progress(sorted(names, key=nbytes, reverse=True)):
+        for name in progress(
+            sorted((n for n in names if n not in floats), key=nbytes, reverse=True)
+        ):
             with usage.named(shards.place(name)):
                 if name in weights:
                     q = weights[name].build(builder)
                     if isinstance(own := inputs.get(weights[name].name), Inputs):
                         q = own.carried_by(q)
-                    transposed = is_transposed(model, method, weights[name].name, q.shape)
-                    tensors[name] = q.T if transposed else q
+                    flips = is_transposed(model, method, weights[name].name, q.shape)
+                    tensors[name] = _transposed(q, (*range(q.ndim - 2), -1, -2)) if flips else q
                 else:
                     # A cast would round the static scales of activations and of a KV cache.
                     cast = not name.endswith("_scale")
                     tensors[name] = builder.array(shards.read(name), cast)
     return {weights[name].name if name in weights else name: tensors[name] for name in names}
+
+
+def _quantized(
+    floats: dict[str, FloatWeight], shards: Shards, builder: Builder, activations: bool
+) -> dict[str, Tensor]:
+    """Read and quantize each of `floats`, under one progress bar."""
+    tensors: dict[str, Tensor] = {}
+    total = sum(weight.candidate.size for weight in floats.values())
+    with apply_methods.progress("quantizing", total=total, unit=" weights", unit_scale=True) as bar:
+        for name, weight in floats.items():
+            with usage.named(shards.place(name)), apply_methods._default_numerics():
+                q = quantizing.quantize(shards.files[name], name, weight, bar.update)
+            q = builder.placed(q if builder.dtype is None else q.astype(builder.dtype))
+            q = _transposed(q, np.argsort(weight.order).tolist())
+            if activations and weight.plan.recipe.activations is not None:
+                q = ServedQTensor.of(ServedWeight.of(q, weight.plan.recipe))
+            tensors[name] = q
+    return tensors
+
+
+def _transposed(q: QTensor, order: Sequence[int]) -> QTensor:
+    with placement.beside(q) as own:
+        return with_why(own.transpose(order), why_chosen(q))
 
 
 def _quantization(model: Config, folder: Path) -> tuple[str | None, Config]:

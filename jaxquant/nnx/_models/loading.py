@@ -45,7 +45,7 @@ def load_weights[M: nnx.Module](
     """A copy of `model` that holds `weights`. A missing, unknown or misshapen one raises.
 
     A QTensor keeps its codes and scales, and makes its layer a quantized one. Floats are cast to
-    the model's dtypes, and everything is placed by the model's shardings.
+    the model's dtypes. Each weight goes from where it lies straight to the model's shards.
 
     Args:
         model: a real NNX model, or an abstract one from `nnx.eval_shape`; float or quantized.
@@ -108,11 +108,13 @@ def load_weights[M: nnx.Module](
                 if wanted and wanted.static and inputs is None:
                     _check_range(parameter, given[slot], state)
                 if parameter.layers and not parameter.owners and parameter.obstacle != SHARED:
-                    states[parameter] = _for_layers(parameter, given[slot], wanted, inputs)
-                    given[slot] = states[parameter].codes
+                    weight = _for_layers(parameter, given[slot], wanted, inputs)
                 else:
                     parameter.layers = []
-                    states[parameter] = _for_methods(given[slot], old, wanted, inputs)
+                    weight = _for_methods(given[slot], old, wanted, inputs)
+                # Codes that were laid out anew go to their shards before the next ones are made.
+                given[slot] = _fitted(weight.codes, slot.value, takes_codes=True)
+                states[parameter] = dataclasses.replace(weight, codes=given[slot])
         if scales:
             raise ValueError(
                 f"input_scales has {path_names.listed(scales)}, but those are no quantized weights "
@@ -241,7 +243,8 @@ def _fitted(value: PyTree, like: PyTree, takes_codes: bool) -> PyTree:
                 f"it has dtype {value.dtype}, and the model needs {dtype}. Cast it, or use "
                 "QTensor.from_codes if it holds codes."
             )
-        value = value.astype(dtype) if isinstance(value, QTensor) else placement.cast(value, dtype)
+        with placement.beside(value) as own:
+            value = own.astype(dtype) if isinstance(own, QTensor) else placement.cast(own, dtype)
     return placement.place(value, like)
 
 
@@ -293,7 +296,8 @@ def _for_layers(
         raise ValueError(f"{parameter.obstacle}. Pass jq.dequantize of it.")
     plan = parameter.plan(Recipe(q.scheme.format))
     stack = plan.stack_of(q)
-    q = with_why(fitting.laid_out(q, plan), why_chosen(q))
+    with placement.beside(q) as q:
+        q = with_why(fitting.laid_out(q, plan), why_chosen(q))
     recipe = fitting.recipe_for(q, plan, wanted)
     weight = ServedWeight.of(q, dataclasses.replace(recipe, _why=why_chosen(q) or recipe._why))
     if inputs is not None:
