@@ -44,11 +44,15 @@ def signed_codes(codes: np.ndarray, bits: int) -> np.ndarray:
 
 @dataclasses.dataclass(frozen=True)
 class Builder:
-    """Makes the tensors of one import, under the options that `load_gguf` describes."""
+    """Makes the tensors of one import, under the options that `load_huggingface` describes.
+
+    `model_dtype` is what the checkpoint's model computes in, for a weight whose scales do not say.
+    """
 
     dtype: DTypeLike | None
     widen: bool
     device: jax.Device | None = None  # type: ignore[name-defined]
+    model_dtype: DTypeLike = jnp.bfloat16
 
     def __post_init__(self) -> None:
         if self.dtype is not None:

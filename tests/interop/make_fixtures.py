@@ -2,9 +2,9 @@
 
     python tests/interop/make_fixtures.py FOLDER [TOOL ...]
 
-It needs PyTorch, transformers and the tools. `fixtures/` came from compressed-tensors 0.21.0,
-bitsandbytes 0.50.2, auto-gptq 0.7.1, autoawq 0.2.7 (install these two with --no-deps), and the
-llama-quantize of llama.cpp 3c585b3 with gguf 0.19.0.
+It needs PyTorch, transformers and the tools. `fixtures/` came from compressed-tensors 0.21.0 (0.17.0
+for the padded one), bitsandbytes 0.50.2, auto-gptq 0.7.1, autoawq 0.2.7 (install these two with
+--no-deps), and the llama-quantize of llama.cpp 3c585b3 with gguf 0.19.0.
 """
 
 import importlib
@@ -105,6 +105,33 @@ def compressed_tensors(folder):
         global_scale=tensors["nvfp4.weight_global_scale"],
     )
     write(folder, config, tensors, expected)
+
+
+def compressed_alone(folder, groups):
+    """Writes a layer for each of `groups`."""
+    from compressed_tensors.quantization import QuantizationConfig
+
+    model = torch.nn.ModuleDict({name: torch.nn.Linear(IN, OUT, bias=False) for name in groups})
+    compressor = compress(model, QuantizationConfig(config_groups=groups))
+    tensors = {name: tensor.clone() for name, tensor in model.state_dict().items()}
+    (folder / "config.json").write_text("{}")
+    compressor.update_config(folder)
+    config = json.loads((folder / "config.json").read_text())["quantization_config"]
+    compressor.decompress_model(model)
+    write(folder, config, tensors, {name: layer.weight for name, layer in model.items()})
+
+
+def compressed_tensors_mxfp8(folder):
+    from compressed_tensors.quantization import preset_name_to_scheme
+
+    compressed_alone(folder, {"mxfp8": preset_name_to_scheme("MXFP8A16", ["mxfp8"])})
+
+
+def compressed_tensors_padded(folder):
+    """Run this one under a version before 0.18, which ends each word in spare bits."""
+    grouped = {"strategy": "group", "group_size": GROUP}
+    weights = {f"int{n}": {"num_bits": n, "symmetric": n > 5, **grouped} for n in (3, 5, 6, 7)}
+    compressed_alone(folder, {k: {"targets": [k], "weights": w} for k, w in weights.items()})
 
 
 def bitsandbytes(folder):
@@ -217,6 +244,7 @@ def gguf(folder):
 
 if __name__ == "__main__":
     tools = {tool.__name__: tool for tool in (compressed_tensors, bitsandbytes, gptq, awq, gguf)}
+    tools |= {tool.__name__: tool for tool in (compressed_tensors_mxfp8, compressed_tensors_padded)}
     for name in sys.argv[2:] or tools:
         torch.manual_seed(0)
         (folder := Path(sys.argv[1], name)).mkdir(parents=True, exist_ok=True)

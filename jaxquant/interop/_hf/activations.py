@@ -1,10 +1,12 @@
 """How a checkpoint's layers quantize their inputs, which then travels with their weights."""
 
 import dataclasses
+import math
 
 import numpy as np
 
 from jaxquant._core import blocks, path_names, warn
+from jaxquant._core.types import Shape
 from jaxquant._layer.recipe import Recipe
 from jaxquant._ops.qtensor import QTensor
 from jaxquant._pytree.served_qtensor import ServedQTensor, range_for
@@ -13,13 +15,13 @@ from jaxquant._pytree.weight_states import ServedWeight
 _WHY = "its checkpoint quantizes its inputs"
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, eq=False)
 class Inputs:
     """A symmetric scheme for a layer's inputs.
 
     Attributes:
         group: the number of a token's channels that share a scale, or None for all of them.
-        scale: the one static scale, or None if each call finds its own.
+        scale: the static scale of each matrix, or None if each call finds its own.
     """
 
     format: str
@@ -40,8 +42,7 @@ class Inputs:
             method="rtn",
             _why=_WHY,
         )
-        scale = None if self.scale is None else self.scale.reshape((1,) * q.ndim)
-        inputs = None if scale is None else range_for(scale, recipe)
+        inputs = None if self.scale is None else range_for(self.scale, recipe)
         return ServedQTensor.of(ServedWeight.of(q, recipe, inputs))
 
 
@@ -52,11 +53,17 @@ class FloatInputs:
     how: str
 
 
-def static_inputs(format: str, scale: np.ndarray | None) -> Inputs | FloatInputs:
+FP4 = FloatInputs("to 4-bit floats, with 8-bit scales")
+POWERS_OF_TWO = FloatInputs("with scales that are powers of two")
+
+
+def static_inputs(format: str, scale: np.ndarray | None, stack: Shape = ()) -> Inputs | FloatInputs:
     """Return the scheme with the file's `scale`, which an expert that saw no data may lack."""
-    if scale is None or scale.size != 1 or not 0 < scale.astype(np.float32).item() < np.inf:
-        return FloatInputs("by a static scale that is missing, or is not one positive number")
-    return Inputs(format, scale=scale)
+    if scale is not None and scale.size in (1, math.prod(stack)):
+        scale = np.resize(scale.astype(np.float32), (*stack, 1, 1))
+        if (np.isfinite(scale) & (scale > 0)).all():
+            return Inputs(format, scale=scale)
+    return FloatInputs("by a static scale that is missing, or is not one positive number")
 
 
 def warn_of_float_inputs(where: str, inputs: dict[str, Inputs | FloatInputs | None]) -> None:

@@ -1,6 +1,7 @@
 """compressed-tensors, the format of llm-compressor and vLLM."""
 
 import dataclasses
+import re
 from collections.abc import Iterator
 
 import jax.numpy as jnp
@@ -12,6 +13,7 @@ from jaxquant._core.scheme import Scheme
 from jaxquant._core.types import Shape
 from jaxquant._ops.qtensor import QTensor
 from jaxquant.interop._building import Builder, signed_codes, unpack_fields
+from jaxquant.interop._hf import activations
 from jaxquant.interop._hf.activations import FloatInputs, Inputs, static_inputs
 from jaxquant.interop._hf.config import Config
 from jaxquant.interop._hf.gptq import activation_order
@@ -24,6 +26,7 @@ _FORMATS = (
     "naive-quantized",
     "nvfp4-pack-quantized",
     "mxfp4-pack-quantized",
+    "mxfp8-quantized",
     "mixed-precision",
 )
 _STRATEGIES = ("tensor", "channel", "group", "tensor-group", "block")
@@ -42,7 +45,7 @@ def weights(config: Config, shards: Shards) -> Iterator[StoredWeight]:
         if (layer_group := _group_of(prefix.removesuffix("."), groups)) is None:
             name = f"{prefix}weight_{'scale' if f'{prefix}weight_scale' in shards else 'packed'}"
             raise shards.error(name, f"belongs to no group of {listed.where}")
-        weight = _weight(layer_group.part("weights"), shards, f"{prefix}weight")
+        weight = _weight(config, layer_group.part("weights"), shards, f"{prefix}weight")
         inputs = _inputs(layer_group.part("input_activations"), shards, prefix)
         yield dataclasses.replace(weight, inputs=inputs)
 
@@ -58,9 +61,9 @@ def _inputs(settings: Config, shards: Shards, prefix: str) -> Inputs | FloatInpu
     strategy = settings.get("strategy", str, "group" if group else "tensor").lower()
     fmt = f"int{bits}" if integer else "float8_e4m3fn"
     if not integer and bits < 8:
-        return FloatInputs("to 4-bit floats, with 8-bit scales")
+        return activations.FP4
     if "uint8" in str(settings.values.get("scale_dtype")):
-        return FloatInputs("with scales that are powers of two")
+        return activations.POWERS_OF_TWO
     if not settings.get("symmetric", bool, True):
         return FloatInputs("with zero points")
     if dynamic and strategy in ("token", "group"):
@@ -122,16 +125,38 @@ def _codes(shards: Shards, name: str, integer: bool, bits: int) -> tuple[str, Sh
         return packed, (rows, 8 * columns // bits)
     shards.expect(f"{name}_shape", ("int32", "int64"), (2,))
     shape = tuple(shards.read(f"{name}_shape").tolist())
-    shards.expect(packed, ("int32",), (shape[0], -(-shape[1] * bits // 32)))
+    widths = (_words(shape[1], bits, is_padded) for is_padded in (False, True))
+    shards.expect(packed, ("int32",), *((shape[0], width) for width in widths))
     return packed, shape
 
 
-def _weight(settings: Config, shards: Shards, name: str) -> StoredWeight:
+def _words(length: int, bits: int, is_padded: bool) -> int:
+    return -(-length // (32 // bits)) if is_padded else -(-length * bits // 32)
+
+
+def _is_padded(config: Config, bits: int, length: int, words: int) -> bool:
+    """Whether each word ends in spare bits, as before version 0.18. Later codes span words."""
+    if 32 % bits == 0 or _words(length, bits, True) != _words(length, bits, False):
+        return words != _words(length, bits, False)
+    if not (version := re.match(r"(\d+)\.(\d+)", str(config.values.get("version")))):
+        raise config.error("version", f"the writer's, which decides how it packed {bits} bits")
+    return tuple(map(int, version.groups())) < (0, 18)
+
+
+def _unpack(words: np.ndarray, bits: int, length: int, is_padded: bool) -> np.ndarray:
+    if not is_padded:
+        return unpack_fields(words, bits, length)
+    fields = unpack_fields(words.reshape(-1, 1), bits, 32 // bits)
+    return fields.reshape(len(words), -1)[:, :length]
+
+
+def _weight(config: Config, settings: Config, shards: Shards, name: str) -> StoredWeight:
     integer = settings.choice("type", ("int", "float"), "int") == "int"
     bits = settings.choice("num_bits", range(2, 9) if integer else (4, 8), 8)
     codes, shape = _codes(shards, name, integer, bits)
     stored = shards.describe(codes).dtype.name
     fmt = f"int{bits}" if integer else "float4_e2m1fn" if bits == 4 else stored
+    is_padded = stored == "int32" and _is_padded(config, bits, shape[1], shards.matrix(codes)[1])
     block = _block(settings)
     grid = blocks.grid(shape, block)
     grids = (grid, (1,), ()) if grid == (1, 1) else (grid,)
@@ -144,7 +169,7 @@ def _weight(settings: Config, shards: Shards, name: str) -> StoredWeight:
     affine = integer and not settings.get("symmetric", bool, True)
     zero_is_packed = zero in shards and shards.describe(zero).dtype == np.int32
     if zero_is_packed:
-        shards.expect(zero, ("int32",), (-(-grid[0] * bits // 32), grid[1]))
+        shards.expect(zero, ("int32",), (_words(grid[0], bits, is_padded), grid[1]))
     elif affine or zero in shards:  # Early versions store a symmetric weight's zeros.
         shards.expect(zero, ("int8",) if integer else ("int8", "float8_e4m3fn", *FLOATS), *grids)
     permutation = _permutation(settings, shards, f"{name}_g_idx", shape[1], block[1])
@@ -154,7 +179,7 @@ def _weight(settings: Config, shards: Shards, name: str) -> StoredWeight:
         dtype = scales.dtype if scales.dtype.name in FLOATS else jnp.bfloat16
         offset = shards.read(zero) if zero in shards else None
         if offset is not None and zero_is_packed:
-            offset = signed_codes(unpack_fields(offset.T, bits, grid[0]), bits).T
+            offset = signed_codes(_unpack(offset.T, bits, grid[0], is_padded), bits).T
         if offset is not None and not affine and offset.astype(np.float32).any():
             raise ValueError(f"{zero!r} is not all zeros, and {settings.where} says symmetric.")
         if stored == "int8":
@@ -165,7 +190,7 @@ def _weight(settings: Config, shards: Shards, name: str) -> StoredWeight:
         def read(rows: slice) -> list[np.ndarray]:
             if stored not in ("int32", "uint8"):
                 return [data[rows] if integer else data[rows].view(np.uint8)]
-            unpacked = unpack_fields(data[rows], bits, shape[1])
+            unpacked = _unpack(data[rows], bits, shape[1], is_padded)
             return [signed_codes(unpacked, bits) if integer else unpacked]
 
         factor = None

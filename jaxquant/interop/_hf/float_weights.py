@@ -23,7 +23,6 @@ from jaxquant.interop._hf.config import Config
 from jaxquant.interop._hf.sharded_files import Shards
 
 _NOT_WEIGHTS = re.compile(r"norm|(^|_)ln(_|\d|$)|lora_", re.IGNORECASE)
-_TABLES = re.compile(r"(.*_)?(embed(dings?|s)?|emb)|embed_(tokens|positions|in).*|w[tp]e|shared")
 _SCORE_BIASES = re.compile(r".*relative_attention_bias")
 _EXPERTS = re.compile(r"expert|moe")
 _OUT_OF_EXPERTS = re.compile(r"down|output|(^|[._])(w2|wo|fc2)([._]|$)")
@@ -119,7 +118,7 @@ def _weight(
         order = (1, 0) if orientation.is_conv1d(model, layer) else (0, 1)
     shape = tuple(like.shape[axis] for axis in order)
     is_bias = _SCORE_BIASES.fullmatch(layer) is not None
-    is_table = like.ndim == 2 and (is_bias or _TABLES.fullmatch(layer) is not None)
+    is_table = like.ndim == 2 and (is_bias or orientation.is_table(name))
     candidate = defaults.Candidate(
         _as_path(name),
         jax.ShapeDtypeStruct(shape, like.dtype),  # type: ignore[arg-type]

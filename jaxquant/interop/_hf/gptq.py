@@ -5,7 +5,7 @@ Both keep `scales` as (groups, out), and `qzeros` likewise with its rows packed 
 """
 
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 
 import numpy as np
 
@@ -41,7 +41,7 @@ def gptq_weights(config: Config, shards: Shards) -> Iterator[StoredWeight]:
         )
     config.choice("pack_dtype", ("int32",), None)
     for prefix in shards.prefixes_of("qweight"):
-        yield _gptq(config, shards, prefix, less_one=layout == "gptq")
+        yield gptq_weight(config, shards, prefix, layout == "gptq", _SUBTRACTED)
 
 
 def awq_weights(config: Config, shards: Shards) -> Iterator[StoredWeight]:
@@ -49,7 +49,7 @@ def awq_weights(config: Config, shards: Shards) -> Iterator[StoredWeight]:
     if config.get("backend", str, "").lower() == "llm-awq":
         raise config.error("backend", "autoawq, since the layout of llm-awq is unsupported")
     for prefix in shards.prefixes_of("qweight"):
-        yield _awq(_for_layer(config, prefix), shards, prefix)
+        yield awq_weight(_for_layer(config, prefix), shards, prefix)
 
 
 def _for_layer(config: Config, prefix: str) -> Config:
@@ -87,9 +87,12 @@ def _subtracted_words(config: Config, bits: int) -> list[int] | None:
     )
 
 
-def _gptq(model: Config, shards: Shards, prefix: str, less_one: bool) -> StoredWeight:
+def gptq_weight(
+    model: Config, shards: Shards, prefix: str, less_one: bool, widths: Collection[int]
+) -> StoredWeight:
+    """Claim a layer with one of `widths`. With `less_one`, each zero point is stored less one."""
     config = _for_layer(model, prefix)
-    bits, group = config.choice(_BITS, (2, 3, 4, 8)), config.size(_GROUP)
+    bits, group = config.choice(_BITS, widths), config.size(_GROUP)
     subtracted = _subtracted_words(model, bits) if less_one else None
     words, outputs = shards.matrix(name := f"{prefix}qweight")
     inputs, order = words * 32 // bits, f"{prefix}g_idx"
@@ -123,7 +126,7 @@ def _gptq(model: Config, shards: Shards, prefix: str, less_one: bool) -> StoredW
     return _weight(shards, prefix, bits, group, (outputs, inputs), unpack_rows, unpack_zeros)
 
 
-def _awq(config: Config, shards: Shards, prefix: str) -> StoredWeight:
+def awq_weight(config: Config, shards: Shards, prefix: str) -> StoredWeight:
     bits, group = config.choice(_BITS, (4,), 4), config.size(_GROUP, 128)
     inputs, words = shards.matrix(name := f"{prefix}qweight")
     shards.expect(name, ("int32",))

@@ -12,12 +12,18 @@ from jaxquant.interop._hf.config import Config
 # These models have Transformers' Conv1D, of shape (in, out). Others use the same names for Linear.
 _CONV1D_MODELS = r"gpt2|gpt-sw3|openai-gpt|imagegpt|decision_transformer|clvp.*|jais|btlm"
 _CONV1D_LAYERS = r"c_attn|q_attn|c_proj|c_fc2?"
-_TABLES = r"embed_tokens|embed_in|wte|((word|tok)_)?embeddings?"
+_TOKEN_TABLES = r"embed_tokens|embed_in|wte|((word|tok)_)?embeddings?"
+_TABLES = r"(.*_)?(emb|embeds?|embeddings?)|embed_(tokens|positions|in).*|w[tp]e|shared"
 
 
 def layer_of(name: str) -> str:
     """Return the own name of the layer that holds the tensor `name`."""
     return name.removesuffix(".weight").rpartition(".")[2]
+
+
+def is_table(name: str) -> bool:
+    """Whether the name is that of an embedding table."""
+    return re.fullmatch(_TABLES, layer_of(name)) is not None
 
 
 def is_conv1d(model: Config, layer: str) -> bool:
@@ -28,12 +34,14 @@ def is_conv1d(model: Config, layer: str) -> bool:
 
 def is_transposed(model: Config, method: str | None, name: str, shape: Shape) -> bool:
     """Whether the weight `name`, which `method` stored with `shape`, has to be transposed back."""
-    if method not in ("gptq", "awq", "bitsandbytes", "auto-round") or len(shape) != 2:
+    if method == "mxfp4":
+        return True  # gpt-oss has float experts of shape (in, out).
+    if method in ("compressed-tensors", "fp8", "modelopt") or len(shape) != 2:
         return False
     if re.fullmatch(_CONV1D_LAYERS, layer := layer_of(name)):
         return is_conv1d(model, layer)
     # GPTQModel stores an embedding table as a layer whose inputs are the vocabulary.
     reads_vocabulary = shape[1] in model.anywhere("vocab_size") and shape[1] != shape[0]
     in_a_block = re.search(r"(^|\.)\d+\.", name)
-    is_table = re.fullmatch(_TABLES, layer) or (reads_vocabulary and not in_a_block)
-    return method == "gptq" and bool(is_table)
+    is_named = re.fullmatch(_TOKEN_TABLES, layer) is not None
+    return method == "gptq" and (is_named or (reads_vocabulary and not in_a_block))

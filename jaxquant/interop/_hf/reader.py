@@ -1,6 +1,7 @@
 """Checkpoints in Hugging Face's layout: config.json beside safetensors files."""
 
 import contextlib
+import dataclasses
 import functools
 import re
 from collections.abc import Sequence
@@ -20,25 +21,45 @@ from jaxquant._pytree.served_qtensor import ServedQTensor
 from jaxquant._pytree.weight_states import ServedWeight, why_chosen
 from jaxquant._tensor.base import with_why
 from jaxquant.interop._building import Builder, Tensor, progress
-from jaxquant.interop._hf import bitsandbytes, compressed_tensors, float_weights, gptq, quantizing
+from jaxquant.interop._hf import (
+    auto_round,
+    bitsandbytes,
+    compressed_tensors,
+    float_weights,
+    fp8,
+    gptq,
+    modelopt,
+    mxfp4,
+    quantizing,
+)
 from jaxquant.interop._hf.activations import Inputs, warn_of_float_inputs
 from jaxquant.interop._hf.config import Config
 from jaxquant.interop._hf.float_weights import FloatWeight
 from jaxquant.interop._hf.hub import checkpoint_folder
 from jaxquant.interop._hf.orientation import is_transposed
-from jaxquant.interop._hf.sharded_files import Shards, StoredWeight
+from jaxquant.interop._hf.sharded_files import FLOATS, Shards, StoredWeight
 
 _METHODS = {
     "gptq": gptq.gptq_weights,
     "awq": gptq.awq_weights,
     "compressed-tensors": compressed_tensors.weights,
     "bitsandbytes": bitsandbytes.weights,
+    "fp8": fp8.weights,
+    "mxfp4": mxfp4.weights,
+    "modelopt": modelopt.weights,
+    "auto-round": auto_round.weights,
+    "intel/auto-round": auto_round.weights,
 }
-# Early GPTQ and AWQ checkpoints have their settings in files of their own.
-_SIDE_FILES = {"quantize_config.json": "gptq", "quant_config.json": "awq"}
+# Early checkpoints of these methods have their settings in files of their own.
+_SIDE_FILES = {
+    "quantize_config.json": "gptq",
+    "quant_config.json": "awq",
+    "hf_quant_config.json": "modelopt",
+}
 _QUANTIZED_PART = re.compile(
     r"(.*[._])?(qweight|qzeros|g_idx|weight_(scale.*|global_scale|zero_point))|.*_packed"
     r"|(.*\.)?(SCB|absmax|nested_absmax|quant_map|quant_state\..*|(act|gelu_impl)\.scales)"
+    r"|.*(_scale_inv|\.pre_quant_scale|\.svdquant_lora_[ab])"
 )
 _OF_ACTIVATIONS = re.compile(r"(.*\.)?(input|output|q|k|v)_(scale|zero_point)")
 
@@ -91,6 +112,8 @@ def load_huggingface(
         raise FileNotFoundError(f"{folder} has no config.json. Give the checkpoint's own folder.")
     model = Config.read(folder / "config.json")
     method, config = _quantization(model, folder)
+    named = [n for n in model.anywhere("dtype") + model.anywhere("torch_dtype") if n in FLOATS]
+    builder = dataclasses.replace(builder, model_dtype=named[0]) if named else builder
     if method and recipe is not None:
         raise ValueError(
             f"{path} is already quantized, as {method}. Leave out recipe=, or give the float "
@@ -164,16 +187,16 @@ def _quantization(model: Config, folder: Path) -> tuple[str | None, Config]:
     for file, method in _SIDE_FILES.items():
         if (folder / file).is_file():
             side = Config.read(folder / file)
-            if config is None:
-                config, implied = side, method
-            else:  # The side file may be the only one that says how zero points are stored.
-                config = Config(config.where, side.values | config.values)
+            side = side.part("quantization") if method == "modelopt" else side
+            implied = method if config is None or method == "modelopt" else implied
+            # The side file may be the only one that says how zero points are stored.
+            config = side if config is None else Config(config.where, side.values | config.values)
     if config is None:
         return None, model
     if config.values.get("load_in_4bit") or config.values.get("load_in_8bit"):
         implied = "bitsandbytes"
     default = () if implied is None else (implied,)
-    return config.choice("quant_method method", _METHODS, *default), config
+    return config.choice("quant_method method", _METHODS, *default).removeprefix("intel/"), config
 
 
 def _holds_codes(shards: Shards, name: str) -> bool:
@@ -198,6 +221,11 @@ def _check_unclaimed(
         if name in quantized:
             raise shards.error(name, "is stored both as it is and as packed codes")
         if _QUANTIZED_PART.fullmatch(name) or _holds_codes(shards, name):
+            if method and shards.describe(name).ndim > 2 and "expert" in name:
+                raise ValueError(
+                    f"{shards.place(name)} is part of a fused stack of experts, in a layout that "
+                    f"is unsupported for {method}. Choose a checkpoint with separate experts."
+                )
             raise shards.error(
                 name,
                 f"is quantized, and not as part of a whole {method} weight in a supported layout"
