@@ -33,6 +33,7 @@ DTYPES = {
     "F8_E8M0": "float8_e8m0fnu",
 }
 _ALIGNMENT = 64
+_LONGEST_HEADER = 10**8  # The format's own limit, in bytes.
 AGAIN = "Copy or download it again."
 
 
@@ -116,9 +117,8 @@ class TensorFile:
             with safetensors.safe_open(self.path, "numpy"):
                 pass
         except safetensors.SafetensorError as error:
-            raise ValueError(
-                f"{self.path} is truncated, damaged or not a safetensors file ({error}). {AGAIN}"
-            ) from None
+            fault = f"truncated, damaged or not a safetensors file ({error}). {AGAIN}"
+            raise ValueError(f"{self.path} is {self._known_fault() or fault}") from None
         if not os.path.samestat(os.fstat(self._stream.fileno()), self.path.stat()):
             # A save replaced the file, so the library may have judged the new one.
             self._stream.close()
@@ -126,6 +126,23 @@ class TensorFile:
             return self._checked_header()
         length = int.from_bytes(self._stream.read(8), "little")
         return json.loads(self._stream.read(length)), 8 + length
+
+    def _known_fault(self) -> str | None:
+        """Describe a file that the library refuses, if an unfinished download left it."""
+        start, size = self._stream.read(64), os.fstat(self._stream.fileno()).st_size
+        if start.startswith(b"version https://git-lfs"):
+            return "only a pointer of Git LFS. Run `git lfs pull` in its folder."
+        length = int.from_bytes(start[:8], "little")
+        with contextlib.suppress(
+            ValueError, LookupError, TypeError, AttributeError, RecursionError
+        ):
+            self._stream.seek(8)
+            header = json.loads(self._stream.read(min(length, _LONGEST_HEADER)))
+            header.pop("__metadata__", None)
+            needed = 8 + length + max(info["data_offsets"][1] for info in header.values())
+            if size < needed:
+                return f"truncated: it has {size:,} of its {needed:,} bytes. {AGAIN}"
+        return None
 
 
 def write(path: PathName, tensors: Mapping[str, np.ndarray], metadata: dict[str, str]) -> None:

@@ -51,7 +51,7 @@ class Builder:
 
     dtype: DTypeLike | None
     widen: bool
-    device: jax.Device | None = None  # type: ignore[name-defined]
+    device: jax.Device | None = None
     model_dtype: DTypeLike = jnp.bfloat16
 
     def __post_init__(self) -> None:

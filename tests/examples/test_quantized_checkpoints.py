@@ -118,6 +118,14 @@ def test_each_layer_gets_the_static_scale_of_its_input(checkpoint, scan):
     assert np.ravel(highs).tolist() == [127, 254]
 
 
+@pytest.mark.slow
+def test_a_recipe_quantizes_a_float_checkpoint_while_it_is_read(checkpoint):
+    folder = checkpoint(**SMALL, tie_word_embeddings=True)
+    expected = jq.nnx.quantize_model(load_model(folder), "w8a8")
+    model, tokens = load_model(folder, recipe="w8a8"), np.arange(8)[None]
+    np.testing.assert_array_equal(model(tokens), expected(tokens))
+
+
 def test_llama_3s_rope_comes_as_a_tensor(checkpoint):
     stretched = Rope(rope_type="llama3", factor=8, original_max_position_embeddings=64)
     factors = np.float32(Rope().frequencies(8) / stretched.frequencies(8))

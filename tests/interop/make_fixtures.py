@@ -2,9 +2,9 @@
 
     python tests/interop/make_fixtures.py FOLDER [TOOL ...]
 
-It needs PyTorch, transformers and the tools. `fixtures/` came from compressed-tensors 0.21.0 (0.17.0
-for the padded one), bitsandbytes 0.50.2, auto-gptq 0.7.1, autoawq 0.2.7 (install these two with
---no-deps), and the llama-quantize of llama.cpp 3c585b3 with gguf 0.19.0.
+It needs PyTorch, transformers and the tools. `fixtures/` came from compressed-tensors 0.21.0
+(0.17.0 for the padded one), bitsandbytes 0.50.2, auto-gptq 0.7.1, autoawq 0.2.7 (install these two
+with --no-deps), and the llama-quantize of llama.cpp 3c585b3 with gguf 0.19.0.
 """
 
 import importlib

@@ -3,7 +3,7 @@
     python tests/interop/make_model_fixtures.py FOLDER [TOOL ...]
 
 `fixtures/` came from transformers 5.27.1, nvidia-modelopt 0.49.0 and auto-round 0.16.1, on a CPU.
-`mxfp4` also needs triton, and the package `gpt_oss_triton_kernels` of huggingface/kernels-community.
+`mxfp4` also needs triton, and `gpt_oss_triton_kernels` from huggingface/kernels-community.
 """
 
 import copy

@@ -80,6 +80,7 @@ def test_the_users_own_recipe_and_scales_win(tensors):
     assert_multiplies(wide(X), rounded(X, "fp8", scale=3.0), q)
 
 
+@pytest.mark.slow
 def test_a_stack_keeps_the_scale_of_each_layer(tensors, tmp_path):
     other = edited(tmp_path, "compressed_tensors", None, lambda t: t["fp8.input_scale"].fill(3))
     layers = tensors["fp8.weight"], load(other)["fp8.weight"]

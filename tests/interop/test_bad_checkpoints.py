@@ -154,7 +154,10 @@ def test_damaged_and_missing_files(tmp_path):
     first, second = sorted(folder.glob("*.safetensors"))
     index, data = folder / "model.safetensors.index.json", second.read_bytes()
     for content, message in [
-        (data[:-1], "is truncated"),
+        (data[:-1], f"is truncated: it has {len(data) - 1:,} of its {len(data):,} bytes"),
+        (data[:20], "is truncated"),
+        (b"", "is truncated"),
+        (b"version https://git-lfs.github.com/spec/v1\n", "Git LFS. Run `git lfs pull`"),
         ((2**60).to_bytes(8, "little") + data[8:], "not a safetensors file"),
         (b"<html>Not found</html>", "not a safetensors file"),
         (first.read_bytes(), "both hold tensor"),
@@ -190,6 +193,7 @@ def slots(node):
             yield from slots(node[key])
 
 
+@pytest.mark.filterwarnings("ignore:.*stay float")
 @pytest.mark.parametrize("tool", ["gptq", "awq", CT])
 def test_fuzzed_configs_give_the_same_shapes_or_name_a_file(tmp_path, tool):
     path = edited(tmp_path, tool) / "config.json"

@@ -14,7 +14,8 @@ load = jq.interop.load_huggingface
 PADDED, Q_PROJ = "compressed_tensors_padded", "model.layers.0.self_attn.q_proj.weight"
 FOLDERS = ["fp8", "fp8_ue8m0", "mxfp4", "compressed_tensors_mxfp8", PADDED]
 FOLDERS += [f"modelopt_{kind}" for kind in ("fp8", "nvfp4", "mixed")]
-FOLDERS += [f"auto_round_{kind}" for kind in ("gptq", "awq", "plain", "mx", "nvfp4")]
+FOLDERS += [f"auto_round_{kind}" for kind in ("awq", "plain", "mx", "nvfp4")]
+FOLDERS += [pytest.param("auto_round_gptq", marks=pytest.mark.slow)]  # It has seven widths.
 
 
 @pytest.mark.parametrize("folder", FOLDERS)
@@ -84,6 +85,7 @@ def test_modelopts_settings_in_their_own_file_alone(tmp_path, folder):
     chex.assert_trees_all_equal(load(tmp_path), load(FIXTURES / folder), strict=True)
 
 
+@pytest.mark.slow
 def test_an_early_auto_round_config_with_patterns(tmp_path):
     def early(config):
         extra = config["extra_config"]

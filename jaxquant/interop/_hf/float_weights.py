@@ -9,6 +9,7 @@ import re
 from collections.abc import Container, Mapping
 
 import jax
+import jax.numpy as jnp
 
 from jaxquant._core.contraction import Side
 from jaxquant._core.types import Axes
@@ -22,7 +23,7 @@ from jaxquant.interop._hf import orientation
 from jaxquant.interop._hf.config import Config
 from jaxquant.interop._hf.sharded_files import Shards
 
-_NOT_WEIGHTS = re.compile(r"norm|(^|_)ln(_|\d|$)|lora_", re.IGNORECASE)
+_NOT_WEIGHTS = re.compile(r"norm|(^|_)ln(_|\d|$)", re.IGNORECASE)
 _SCORE_BIASES = re.compile(r".*relative_attention_bias")
 _EXPERTS = re.compile(r"expert|moe")
 _OUT_OF_EXPERTS = re.compile(r"down|output|(^|[._])(w2|wo|fc2)([._]|$)")
@@ -70,6 +71,7 @@ def chosen(rules: Rules, model: Config, shards: Shards) -> dict[str, FloatWeight
     matrices = {name: like for name, like in tensors.items() if find_weights.is_matrix(like)}
     found = {name: _weight(model, name, matrices) for name in matrices}
     weights = {name: own for name, own in found.items() if isinstance(own, FloatWeight)}
+    weights = _with_ties(model, weights)
 
     def find(ruled: Container[str]) -> tuple[list[defaults.Candidate], dict[str, str]]:
         reasons = {name: why for name, why in found.items() if isinstance(why, str)}
@@ -83,11 +85,9 @@ def chosen(rules: Rules, model: Config, shards: Shards) -> dict[str, FloatWeight
         recipe = recipes.get(_as_path(name))
         if recipe and recipe._why == defaults._UNSEEN:
             # The defaults tell a mask from a table by its values, of which some rows are enough.
-            rows = shards.files[name].read(name, slice(_MASK_ROWS))
-            is_mask = defaults.purposes(
-                [dataclasses.replace(weight.candidate, array=rows, is_multiplied=False)]
-            )  # type: ignore[arg-type]
-            recipe = None if is_mask else dataclasses.replace(recipe, _why="")
+            rows = jnp.asarray(shards.files[name].read(name, slice(_MASK_ROWS)))
+            table = dataclasses.replace(weight.candidate, array=rows, is_multiplied=False)
+            recipe = None if defaults.purposes([table]) else dataclasses.replace(recipe, _why="")
         if recipe:
             result[name] = dataclasses.replace(weight, recipe=for_serving(recipe))
     return result
@@ -105,7 +105,7 @@ def _weight(
     like, layer = matrices[name], orientation.layer_of(name)
     is_stack = like.ndim == 3 and _EXPERTS.search(name) is not None
     order: Axes | None
-    if not like.size or _NOT_WEIGHTS.search(layer) or re.search(r"\.lora_", name):
+    if not like.size or _NOT_WEIGHTS.search(layer) or ".lora_" in name:
         return "it is empty, or belongs to a norm or an adapter"
     if is_stack:
         if (order := _expert_order(model, name, matrices)) is None:
@@ -124,18 +124,27 @@ def _weight(
         jax.ShapeDtypeStruct(shape, like.dtype),  # type: ignore[arg-type]
         Side((), (0,), tuple(range(1, like.ndim - is_stack))),
         is_looked_up=is_table,
-        is_multiplied=_is_tied(model, shape[0]) if is_table else True,
+        is_multiplied=None if is_table else True,
         is_added_to_scores=is_bias,
     )
     return FloatWeight(order, candidate)
 
 
-def _is_tied(model: Config, rows: int) -> bool | None:
-    """Whether a table is also the output layer, or None if the config leaves that open."""
+def _with_ties(model: Config, weights: dict[str, FloatWeight]) -> dict[str, FloatWeight]:
+    """Mark the table of tokens as the output layer, and any copy of it alike, if they are tied."""
     ties = model.anywhere("tie_word_embeddings")
-    if not ties:
-        return None
-    return bool(ties[0]) and (rows in model.anywhere("vocab_size") or None)
+    tables = [w.candidate.array.shape for w in weights.values() if w.candidate.is_looked_up]
+    if not ties or not tables:
+        return weights
+    marked = {}
+    for name, weight in weights.items():
+        own = weight.candidate
+        if ties[0] and own.array.shape == max(tables) and not orientation.is_in_a_block(name):
+            own = dataclasses.replace(own, is_looked_up=True, is_multiplied=True)
+        elif own.is_looked_up and not ties[0]:
+            own = dataclasses.replace(own, is_multiplied=False)
+        marked[name] = dataclasses.replace(weight, candidate=own)
+    return marked
 
 
 def _expert_order(

@@ -21,6 +21,10 @@ def layer_of(name: str) -> str:
     return name.removesuffix(".weight").rpartition(".")[2]
 
 
+def is_in_a_block(name: str) -> bool:
+    return re.search(r"(^|\.)\d+\.", name) is not None
+
+
 def is_table(name: str) -> bool:
     """Whether the name is that of an embedding table."""
     return re.fullmatch(_TABLES, layer_of(name)) is not None
@@ -42,6 +46,5 @@ def is_transposed(model: Config, method: str | None, name: str, shape: Shape) ->
         return is_conv1d(model, layer)
     # GPTQModel stores an embedding table as a layer whose inputs are the vocabulary.
     reads_vocabulary = shape[1] in model.anywhere("vocab_size") and shape[1] != shape[0]
-    in_a_block = re.search(r"(^|\.)\d+\.", name)
     is_named = re.fullmatch(_TOKEN_TABLES, layer) is not None
-    return method == "gptq" and (is_named or (reads_vocabulary and not in_a_block))
+    return method == "gptq" and (is_named or (reads_vocabulary and not is_in_a_block(name)))

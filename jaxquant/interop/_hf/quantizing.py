@@ -8,6 +8,7 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -60,7 +61,8 @@ def quantize(
     tile = blocks.per_axis(plan.scheme.block, plan.shape)[0] or count
     # Each array of the result has one entry along its first axis for this many rows.
     rows_per_entry = {"packed": 1, "scale": tile, "offset": tile, "tensor_scale": count}
-    chunks, wholes = _chunks(plan, tile), {}
+    chunks = _chunks(plan, tile)
+    wholes: dict[str, Any] = {}
     for index in np.ndindex(stack):
         read, done = _reader(file, name, weight.order, index), 0
         fit = _fitter(read, plan, chunks)
@@ -100,7 +102,8 @@ def _has_tensor_scale(plan: Plan) -> bool:
 def _chunks(plan: Plan, tile: int) -> list[slice]:
     """Cut the rows into whole tiles. The last chunk reaches back, so that all have one shape."""
     count, scheme = plan.shape[0], plan.scheme
-    size = CPU_CHUNK if jnp.zeros(()).device.platform == "cpu" else ACCELERATOR_CHUNK
+    [device] = jnp.zeros(()).devices()
+    size = CPU_CHUNK if device.platform == "cpu" else ACCELERATOR_CHUNK
     pieces = -(-math.prod(plan.shape) // size)
     step = min(-(-count // (pieces * tile)) * tile, count)
     if _has_tensor_scale(plan) and (tile > 1 or scheme.calibration != "minmax"):

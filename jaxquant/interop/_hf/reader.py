@@ -70,7 +70,7 @@ def load_huggingface(
     recipe: Rules | None = None,
     dtype: DTypeLike | None = None,
     activations: bool = True,
-    device: jax.Device | None = None,  # type: ignore[name-defined]
+    device: jax.Device | None = None,
     widen: bool = False,
     revision: str | None = None,
 ) -> dict[str, Tensor]:

@@ -10,6 +10,7 @@ from pathlib import Path
 import jax
 import numpy as np
 
+from jaxquant._core import path_names
 from jaxquant._core.types import Shape
 from jaxquant._files import manifest
 from jaxquant._files.tensor_file import TensorFile
@@ -121,11 +122,12 @@ def _find(fetch: Fetch) -> tuple[list[Path], dict[str, Path]]:
             raise index.error("weight_map", "an object that gives each tensor a file in its folder")
         shards = sorted(set(places.values()))
         folder = fetch([glob.escape(shard) for shard in shards])
-        for name, shard in places.items():
-            if not (folder / shard).is_file():
-                raise FileNotFoundError(
-                    f"{folder} lacks {shard}, which holds tensor {name!r}. Download it again."
-                )
+        if missing := [shard for shard in shards if not (folder / shard).is_file()]:
+            name = next(name for name, shard in places.items() if shard in missing)
+            raise FileNotFoundError(
+                f"{folder} lacks {path_names.listed(missing)}, so that tensors such as {name!r} "
+                f"are missing. Download all {len(shards)} shards that its index lists."
+            )
         return [folder / shard for shard in shards], {n: folder / s for n, s in places.items()}
 
     # AutoGPTQ names its one file after the scheme.
