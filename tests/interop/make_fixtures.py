@@ -165,6 +165,15 @@ def bitsandbytes(folder):
     write(folder, config, model.state_dict(), expected)
 
 
+def floats(folder):
+    """The float checkpoint that the manual quantizes."""
+    (folder / "config.json").write_text("{}\n")
+    names = "attention.o_proj.weight", "mlp.up_proj.weight"
+    save_file(
+        {name: torch.randn(OUT, 128).bfloat16() for name in names}, folder / "model.safetensors"
+    )
+
+
 def packer(name):
     """A module without its packages' `__init__`, which need a GPU or an old transformers."""
     parts = name.split(".")
@@ -244,7 +253,10 @@ def gguf(folder):
 
 if __name__ == "__main__":
     tools = {tool.__name__: tool for tool in (compressed_tensors, bitsandbytes, gptq, awq, gguf)}
-    tools |= {tool.__name__: tool for tool in (compressed_tensors_mxfp8, compressed_tensors_padded)}
+    tools |= {
+        tool.__name__: tool
+        for tool in (compressed_tensors_mxfp8, compressed_tensors_padded, floats)
+    }
     for name in sys.argv[2:] or tools:
         torch.manual_seed(0)
         (folder := Path(sys.argv[1], name)).mkdir(parents=True, exist_ok=True)

@@ -111,6 +111,15 @@ def test_a_recipe_quantizes_the_inputs(static):
             jq.nnx.load_weights(linear(), weights, input_scales=scales)
 
 
+def test_the_weights_of_quantize_params_bring_their_recipes():
+    def model(params, x):
+        return x @ params["kernel"]
+
+    small = jq.quantize_params(model, {"kernel": linear().kernel[...]}, STATIC, data=[X])
+    loaded = jq.nnx.load_weights(abstract(linear), small)
+    np.testing.assert_allclose(loaded(X), jq.fuse(model)(small, X), atol=1e-6)
+
+
 def test_floats_take_the_models_dtype_and_statistics_are_required():
     def make():
         return nnx.BatchNorm(4, param_dtype=jnp.bfloat16, rngs=nnx.Rngs(0))

@@ -18,9 +18,9 @@ from jaxquant._layer.recipe import Recipe
 from jaxquant._ops.dequantization import dequantize
 from jaxquant._ops.qtensor import QTensor
 from jaxquant._pytree import placement
-from jaxquant._pytree.served_qtensor import ServedQTensor, as_served, range_for
+from jaxquant._pytree.served_qtensor import as_served, range_for
 from jaxquant._pytree.slots import Path, Slot, Slots, is_abstract, is_array, is_empty
-from jaxquant._pytree.weight_states import ServedWeight, Weight, main_part, why_chosen
+from jaxquant._pytree.weight_states import ServedWeight, Weight, is_quantized, main_part, why_chosen
 from jaxquant._tensor.base import with_why
 from jaxquant.nnx._fusing import watchers
 from jaxquant.nnx._layers import hooks, kinds
@@ -75,7 +75,8 @@ def load_weights[M: nnx.Module](
     with copy as model:
         slots = Slots(model)
         ours = _own_state(slots)
-        given = _match(slots, _flattened(weights), ours)
+        with_recipes = _match(slots, _flattened(weights), ours)
+        given = {slot: main_part(value) for slot, value in with_recipes.items()}
         # These go in first, since the new hooks take over what the model has.
         state = [slot for slot in given if id(slot.variable) in ours]
         for slot in state:
@@ -96,7 +97,7 @@ def load_weights[M: nnx.Module](
             old = parameter.state()
             if old is None and isinstance(slot.value, QTensor):
                 continue  # The model's own code multiplies by these codes.
-            carried = as_served(given[slot])
+            carried = with_recipes[slot]
             why = why_chosen(main_part(carried) if slot.name in rules else carried)
             given[slot] = with_why(main_part(carried), why)
             wanted = getattr(carried, "recipe", None) or getattr(old, "recipe", None)
@@ -142,8 +143,7 @@ def _flattened(weights: Mapping[Any, PyTree], above: Path = ()) -> dict[str, PyT
     for key, value in weights.items():
         path = above + (key if isinstance(key, tuple) else (key,))
         value = value.get_value() if isinstance(value, nnx.Variable) else value
-        value = ServedQTensor.of(value) if isinstance(value, ServedWeight) else value
-        own = {path_names.joined(path): value}
+        own = {path_names.joined(path): as_served(value)}
         own = _flattened(value, path) if isinstance(value, Mapping) else own
         if twice := flat.keys() & own.keys():
             raise ValueError(f"weights has {path_names.listed(sorted(twice))} twice. Remove one.")
@@ -210,7 +210,7 @@ def _check_rules(rules: dict[str, globs.Rule], quantized: Iterable[Parameter]) -
 
 
 def _checked(value: PyTree, like: PyTree) -> PyTree:
-    if not isinstance(value, QTensor) and not is_array(value):
+    if not is_quantized(value) and not is_array(value):
         raise TypeError(f"it must be a QTensor or an array, got {type(value).__name__}.")
     if is_abstract(value):
         raise TypeError("it is abstract, and has no values to load.")
