@@ -131,7 +131,7 @@ class TensorFile:
         """Describe a file that the library refuses, if an unfinished download left it."""
         start, size = self._stream.read(64), os.fstat(self._stream.fileno()).st_size
         if start.startswith(b"version https://git-lfs"):
-            return "only a pointer of Git LFS. Run `git lfs pull` in its folder."
+            return "not a safetensors file, but a pointer of Git LFS. Run `git lfs pull` in its folder."
         length = int.from_bytes(start[:8], "little")
         with contextlib.suppress(
             ValueError, LookupError, TypeError, AttributeError, RecursionError
@@ -141,7 +141,7 @@ class TensorFile:
             header.pop("__metadata__", None)
             needed = 8 + length + max(info["data_offsets"][1] for info in header.values())
             if size < needed:
-                return f"truncated: it has {size:,} of its {needed:,} bytes. {AGAIN}"
+                return f"truncated or damaged: it has {size:,} of its {needed:,} bytes. {AGAIN}"
         return None
 
 

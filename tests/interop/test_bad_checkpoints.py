@@ -154,7 +154,7 @@ def test_damaged_and_missing_files(tmp_path):
     first, second = sorted(folder.glob("*.safetensors"))
     index, data = folder / "model.safetensors.index.json", second.read_bytes()
     for content, message in [
-        (data[:-1], f"is truncated: it has {len(data) - 1:,} of its {len(data):,} bytes"),
+        (data[:-1], f"is truncated.*it has {len(data) - 1:,} of its {len(data):,} bytes"),
         (data[:20], "is truncated"),
         (b"", "is truncated"),
         (b"version https://git-lfs.github.com/spec/v1\n", "Git LFS. Run `git lfs pull`"),

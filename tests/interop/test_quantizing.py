@@ -179,7 +179,7 @@ def test_a_bad_shard_is_found_before_any_work(tmp_path, monkeypatch):
     split(written(tmp_path, {f"{n}.weight": drawn(4, 32) for n in "abc"}), 3)
     _, second, third = sorted(tmp_path.glob("*.safetensors"))
     third.write_bytes(third.read_bytes()[:-100])
-    with pytest.raises(ValueError, match=f"{third.name} is truncated: it has"):
+    with pytest.raises(ValueError, match=f"{third.name} is truncated.*it has"):
         load(tmp_path, recipe="w4a16")
     second.unlink(), third.unlink()
     with pytest.raises(FileNotFoundError, match=f"lacks {second.name}, {third.name}.*all 3 shards"):

@@ -223,7 +223,7 @@ def _check_unclaimed(
         if _QUANTIZED_PART.fullmatch(name) or _holds_codes(shards, name):
             if method and shards.describe(name).ndim > 2 and "expert" in name:
                 raise ValueError(
-                    f"{shards.place(name)} is part of a fused stack of experts, in a layout that "
+                    f"{shards.place(name)} is quantized in a fused stack of experts, whose layout "
                     f"is unsupported for {method}. Choose a checkpoint with separate experts."
                 )
             raise shards.error(
