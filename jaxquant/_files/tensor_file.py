@@ -33,6 +33,7 @@ DTYPES = {
     "F8_E8M0": "float8_e8m0fnu",
 }
 _ALIGNMENT = 64
+_OF_BAD_HEADERS = ValueError, LookupError, TypeError, AttributeError, RecursionError
 _LONGEST_HEADER = 10**8  # The format's own limit, in bytes.
 AGAIN = "Copy or download it again."
 
@@ -131,11 +132,9 @@ class TensorFile:
         """Describe a file that the library refuses, if an unfinished download left it."""
         start, size = self._stream.read(64), os.fstat(self._stream.fileno()).st_size
         if start.startswith(b"version https://git-lfs"):
-            return "not a safetensors file, but a pointer of Git LFS. Run `git lfs pull` in its folder."
+            return "not a safetensors file, but a pointer of Git LFS. Run `git lfs pull`."
         length = int.from_bytes(start[:8], "little")
-        with contextlib.suppress(
-            ValueError, LookupError, TypeError, AttributeError, RecursionError
-        ):
+        with contextlib.suppress(*_OF_BAD_HEADERS):
             self._stream.seek(8)
             header = json.loads(self._stream.read(min(length, _LONGEST_HEADER)))
             header.pop("__metadata__", None)

@@ -7,7 +7,10 @@ and the factor on float8 scales. Both are found first, so the codes are those of
 import dataclasses
 import functools
 import math
-from collections.abc import Callable
+import os
+import threading
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import jax
@@ -22,6 +25,7 @@ from jaxquant._layer.weight_plan import Learned, Plan
 from jaxquant._methods.layer import Layer
 from jaxquant._methods.registry import METHODS
 from jaxquant._methods.statistics import InputStats
+from jaxquant._model import apply_methods
 from jaxquant._ops.qtensor import QTensor
 from jaxquant._tensor import calibration
 from jaxquant.interop._hf.float_weights import FloatWeight
@@ -29,7 +33,8 @@ from jaxquant.interop._hf.float_weights import FloatWeight
 type Rows = Callable[[slice], np.ndarray]  # It reads some of one weight's rows, as (outputs, ...).
 
 # The weights in one step. A CPU is fastest within its caches, and an accelerator with few calls.
-CPU_CHUNK, ACCELERATOR_CHUNK = 2**20, 2**24
+CPU_CHUNK, ACCELERATOR_CHUNK = 2**19, 2**24
+_MOST_THREADS = 16
 SAMPLE = 2**26  # A larger weight's important inputs are guessed from this many of its elements.
 _LAYER_ARRAYS = ("weight", "inputs")
 
@@ -61,17 +66,12 @@ def quantize(
     tile = blocks.per_axis(plan.scheme.block, plan.shape)[0] or count
     # Each array of the result has one entry along its first axis for this many rows.
     rows_per_entry = {"packed": 1, "scale": tile, "offset": tile, "tensor_scale": count}
-    chunks = _chunks(plan, tile)
+    [device] = jnp.zeros(()).devices()
+    chunks = _chunks(plan, tile, CPU_CHUNK if device.platform == "cpu" else ACCELERATOR_CHUNK)
     wholes: dict[str, Any] = {}
     for index in np.ndindex(stack):
         read, done = _reader(file, name, weight.order, index), 0
-        fit = _fitter(read, plan, chunks)
-        for rows in chunks:
-            try:
-                q = fit(read(rows))
-            except ValueError as error:
-                expert = "".join(f" of expert {i}" for i in index)
-                raise ValueError(f"counted from output {rows.start}{expert}, {error}") from None
+        for rows, q in _fitted_chunks(read, plan, chunks, device, index):
             for field, each in rows_per_entry.items():
                 if (part := getattr(q, field)) is None:
                     continue
@@ -79,11 +79,33 @@ def quantize(
                     own = *stack, -(-count // each), *part.shape[1:]
                     wholes[field] = aligned_empty(own, part.dtype)
                 target = wholes[field][index][rows.start // each : -(-rows.stop // each)]
-                target[...] = np.asarray(part)[: len(target)]
+                target[...] = part[: len(target)]
             advance((rows.stop - done) * math.prod(plan.shape[1:]))
             done = rows.stop
     layout = q._layout.with_block(blocks.per_axis(plan.scheme.block, plan.shape), shape)
     return dataclasses.replace(q, **wholes, _layout=layout)
+
+
+def _fitted_chunks(
+    read: Rows, plan: Plan, chunks: list[slice], device: jax.Device, expert: tuple[int, ...]
+) -> Iterator[tuple[slice, QTensor]]:
+    """Yield each chunk with its codes. XLA spreads one chunk over few cores, so several run."""
+    fit, reading = _fitter(read, plan, chunks), threading.Lock()
+
+    def work(rows: slice) -> tuple[slice, QTensor]:
+        with reading:
+            values = read(rows)
+        try:
+            # A thread does not inherit JAX's settings.
+            with jax.default_device(device), apply_methods._default_numerics():
+                return rows, jax.device_get(fit(values))
+        except ValueError as error:
+            within = "".join(f" of expert {i}" for i in expert)
+            raise ValueError(f"counted from output {rows.start}{within}, {error}") from None
+
+    count = min(os.cpu_count() or 1, _MOST_THREADS) if device.platform == "cpu" else 1
+    with ThreadPoolExecutor(count) as pool:
+        yield from pool.map(work, chunks)
 
 
 def _reader(file: TensorFile, name: str, order: Axes, expert: tuple[int, ...]) -> Rows:
@@ -99,11 +121,9 @@ def _has_tensor_scale(plan: Plan) -> bool:
     return plan.scheme.scale_dtype == jnp.float8_e4m3fn
 
 
-def _chunks(plan: Plan, tile: int) -> list[slice]:
+def _chunks(plan: Plan, tile: int, size: int) -> list[slice]:
     """Cut the rows into whole tiles. The last chunk reaches back, so that all have one shape."""
     count, scheme = plan.shape[0], plan.scheme
-    [device] = jnp.zeros(()).devices()
-    size = CPU_CHUNK if device.platform == "cpu" else ACCELERATOR_CHUNK
     pieces = -(-math.prod(plan.shape) // size)
     step = min(-(-count // (pieces * tile)) * tile, count)
     if _has_tensor_scale(plan) and (tile > 1 or scheme.calibration != "minmax"):
