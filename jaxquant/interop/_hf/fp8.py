@@ -17,7 +17,7 @@ def weights(config: Config, shards: Shards) -> Iterator[StoredWeight]:
     for name in list(shards.files):
         # In spite of its name, `weight_scale_inv` multiplies the codes, as `weight_scale` does.
         scale = next((s for s in (f"{name}_scale_inv", f"{name}_scale") if s in shards), None)
-        if scale is None:
+        if scale is None or not (name.endswith("weight") or shards.describe(name).ndim > 1):
             continue
         shape = shards.describe(name).shape
         is_whole = shards.describe(scale).size == math.prod(shape[:-2])
