@@ -34,7 +34,7 @@ from jaxquant._report.result import Report
 from jaxquant._tensor.input_transform import InputTransform
 
 if TYPE_CHECKING:
-    from jaxquant import checkpoint, interop, linen, nnx, testing  # noqa: F401
+    from jaxquant import checkpoint, interop, linen, nnx, optim, testing  # noqa: F401
 
 __version__ = "0.2.0"
 
@@ -77,8 +77,8 @@ __all__ = [
 for _name in __all__:
     globals()[_name].__module__ = __name__
 
-# These load on first use, so that `import jaxquant` imports neither NNX nor Orbax.
-_SUBMODULES = ("checkpoint", "interop", "linen", "nnx", "testing")
+# These load on first use, so that `import jaxquant` imports no NNX, Optax or Orbax.
+_SUBMODULES = ("checkpoint", "interop", "linen", "nnx", "optim", "testing")
 
 
 def __getattr__(name: str) -> ModuleType:

@@ -1,0 +1,179 @@
+"""One step of Adam's two moments: dequantized, updated and quantized in registers, and in place.
+
+The kernel sees a tensor as a matrix with one block in each row. It does not write the parameters'
+update. XLA computes that from the old codes inside the fusion that applies it, which moves fewer
+bytes than a float array of updates would, and needs no memory for one.
+"""
+
+import dataclasses
+import functools
+import math
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from jaxquant._backends import moments
+from jaxquant._backends.gpu import device
+from jaxquant._backends.gpu.mosaic import launching
+from jaxquant._backends.gpu.mosaic.registers import Ref, RegisterLayout, load, store
+from jaxquant._backends.kernel import FLOAT_ACTIVATIONS
+from jaxquant._backends.moments import Blocks, Coded, Levels, Place, Rates
+from jaxquant._backends.xla import moments as xla
+from jaxquant._core import blocks, packing
+from jaxquant._core.scheme import Scheme
+from jaxquant._core.types import Shape
+from jaxquant._tensor.layout import Layout
+from jaxquant._tensor.parts import Parts
+
+_WARPS, _LANES = 4, 32
+_LONGEST = 128
+_PLANES = 4  # A 16-bit word holds one 4-bit code from each quarter of a span.
+# For each width, the threads that share a row, and the adjacent elements that each of them loads.
+_THREADS = {8: (8, 4), 4: (2, 4)}
+
+
+def _height(layout: Layout) -> int:
+    """The rows that one thread block takes."""
+    return _WARPS * _LANES // _THREADS[layout.format.bits][0]
+
+
+def why_not(shape: Shape, layout: Layout, dtype: np.dtype) -> str | None:
+    """The reason that the kernel does not take these moments and a gradient of `dtype`, if any."""
+    block = layout.block(len(shape))
+    run = blocks.run_length(shape, block)
+    if device.target().capability < device.CARDS[0].capability:
+        return device.why_no_card()
+    if dtype.name not in FLOAT_ACTIVATIONS:
+        return f"the optimizer's kernel takes {', '.join(FLOAT_ACTIVATIONS)}, not {dtype}"
+    in_order = layout.order(len(shape)) == tuple(range(len(shape)))
+    is_whole = run and math.prod(shape) % run == 0 and run % packing.SPAN == 0 and run <= _LONGEST
+    if not (run and in_order and is_whole and layout.interleaved == layout.packed):
+        return (
+            f"the optimizer's kernel needs equal blocks of 64, 96 or 128, as a last axis that is "
+            f"a multiple of 64 gives, and shape {shape} has blocks of {block}"
+        )
+    if not _height(layout) * run <= math.prod(shape) < 2**31:
+        return f"the optimizer's kernel takes from {_height(layout) * run} to 2**31 - 1 elements"
+    return None
+
+
+def advance(
+    rates: tuple[Rates, ...],
+    state: tuple[Parts, ...],
+    gradient: jax.Array,
+    place: Place,
+    step: jax.Array,
+    interpret: bool,
+) -> tuple[Parts, ...]:
+    """`xla.advance`, for a shard that holds whole blocks."""
+    shape, height = gradient.shape, _height(state[0].layout)
+    count = state[0].scale.size
+    gradient = gradient.reshape(count, -1)
+    refs = [
+        (jax.new_ref(_as_words(parts, count)), jax.new_ref(parts.scale.reshape(count)))
+        for parts in state
+    ]
+    launching.kernel(
+        functools.partial(_tile, tuple(map(xla.levels_of, state)), shape, place.strides, height),
+        "adam",
+        interpret,
+        grid=(count // height,),
+        grid_names=("tile",),
+    )(jnp.stack(jax.tree.leaves(rates)), jnp.stack([place.origin, step]), gradient, refs)
+    rows = tuple(
+        _as_rows(parts, jax.freeze(codes), jax.freeze(scale))
+        for parts, (codes, scale) in zip(state, refs, strict=True)
+    )
+    if left := count % height:
+        # XLA takes the rows that fill no tile, which the kernel has left as they were.
+        old, last = jax.tree.map(lambda array: array[-left:], (rows, gradient))
+        flat = jnp.arange(gradient.size - last.size, gradient.size, dtype=jnp.uint32)
+        position = place.position_of_flat(flat.reshape(last.shape), shape)
+        new = xla.advance(rates, old, last, position, step, xla.blocks_of(old[0]))
+        rows = jax.tree.map(lambda array, end: array.at[-left:].set(end), rows, new)
+    return tuple(
+        dataclasses.replace(
+            parts,
+            packed=own.packed.reshape(parts.packed.shape),
+            scale=own.scale.reshape(parts.scale.shape),
+        )
+        for parts, own in zip(state, rows, strict=True)
+    )
+
+
+def _as_words(parts: Parts, count: int) -> jax.Array:
+    """The codes of each of `count` blocks: bytes, or 16-bit words of four codes."""
+    if not parts.layout.packed:
+        return parts.packed.reshape(count, -1)
+    return lax.bitcast_convert_type(parts.packed.reshape(count, -1, 2), jnp.uint16)
+
+
+def _as_rows(like: Parts, words: jax.Array, scale: jax.Array) -> Parts:
+    """The kernel's arrays as a quantized matrix."""
+    shape = len(scale), math.prod(like.shape) // len(scale)
+    layout = Layout.of(Scheme(like.layout.scheme.format, (None,)), shape)
+    packed = lax.bitcast_convert_type(words, jnp.uint8).reshape(len(scale), -1)
+    return Parts(packed, scale[:, None], None, None, layout)
+
+
+def _tile(
+    levels: tuple[Levels, ...],
+    shape: Shape,
+    strides: tuple[int, ...],
+    height: int,
+    weights: Ref,
+    counters: Ref,
+    gradient: Ref,
+    state: list[tuple[Ref, Ref]],
+) -> None:
+    bits, first, run = levels[0].bits, lax.axis_index("tile") * height, gradient.shape[1]
+    layout, rows = _layout(*_THREADS[bits]), pl.ds(first, height)
+
+    def spread(each: jax.Array) -> jax.Array:
+        return plgpu.layout_cast(lax.broadcast_in_dim(each, (height, run), (0,)), layout)
+
+    def index(axis: int) -> jax.Array:
+        return plgpu.broadcasted_iota(jnp.uint32, (height, run), axis, layout=layout)
+
+    values = load(gradient.at[rows], layout).astype(jnp.float32)
+    old = tuple(
+        Coded(_unpack(load(codes.at[rows], layout), bits), load(scale.at[rows], layout.reduce(1)))
+        for codes, scale in state
+    )
+    starts = (index(0) + first.astype(jnp.uint32)) * np.uint32(run)
+    position = Place(counters[0], strides).position_of_flat(starts, shape) + index(1)
+    rates = Rates(weights[0], weights[1]), Rates(weights[2], weights[3])
+    own = Blocks(lambda sizes: sizes.max(1), spread)
+    new = moments.advance(levels, rates, old, values, position, counters[1], own)
+    for (codes, scale), coded in zip(state, new, strict=True):
+        store(codes.at[rows], _pack(coded.codes, bits))
+        store(scale.at[rows], coded.scale)
+
+
+def _layout(lanes: int, width: int) -> RegisterLayout:
+    """Each row lies in `lanes` threads of one warp, which take `width` elements in turns."""
+    rows, columns = _LANES // lanes, lanes * width
+    tiling = plgpu.Tiling(((_WARPS * rows, columns), (rows, columns), (width,)))
+    return plgpu.Layout.TILED(tiling, warp_dims=(-5,), lane_dims=(-3, -2), vector_dim=-1)
+
+
+def _unpack(words: jax.Array, bits: int) -> jax.Array:
+    words = words.astype(jnp.int32)
+    if bits == 8:
+        return words
+    spans = [words[:, start : start + 8] for start in range(0, words.shape[1], 8)]
+    return jnp.concatenate([span >> 4 * i & 15 for span in spans for i in range(_PLANES)], 1)
+
+
+def _pack(codes: jax.Array, bits: int) -> jax.Array:
+    if bits == 8:
+        return codes.astype(jnp.uint8)
+    words = [
+        sum(codes[:, start + 8 * i : start + 8 * i + 8] * 16**i for i in range(_PLANES))
+        for start in range(0, codes.shape[1], packing.SPAN)
+    ]
+    return jnp.concatenate(words, 1).astype(jnp.uint16)

@@ -1,0 +1,4 @@
+QuantizedState = type("Q", (), {})
+
+
+def quantize_state(): ...
