@@ -40,7 +40,9 @@ def decode(codes: jax.Array, fmt: Format) -> jax.Array:
     if fmt.kind == "integer":
         return codes.astype(jnp.float32)
     if fmt.kind == "codebook":
-        return jnp.asarray(fmt.table, jnp.float32).at[codes.astype(jnp.int32)].get(mode="clip")
+        # A code beyond the table is NaN, which is how an optimizer's moment holds one.
+        table = fmt.table + (np.nan,) * (len(fmt.table) < 2**fmt.bits)
+        return jnp.asarray(table, jnp.float32).at[codes.astype(jnp.int32)].get(mode="clip")
     sign_bit = 2 ** (fmt.bits - 1)
     magnitude = codes.astype(jnp.int32) & (sign_bit - 1)
     normal = (magnitude << (23 - fmt.mantissa_bits)) + ((126 + fmt.min_exponent) << 23)
