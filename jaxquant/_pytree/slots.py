@@ -11,6 +11,7 @@ import numpy as np
 
 from jaxquant._core import path_names
 from jaxquant._core.types import PyTree
+from jaxquant._ops.qtensor import QTensor
 from jaxquant._pytree import weight_leaves
 from jaxquant._pytree.weight_leaves import is_weight
 
@@ -123,7 +124,11 @@ class Slots:
             return [((), tree)], lambda: tree
         if _is_box(tree):
             return self._open_box(tree, variable)
-        if not (is_weight(tree) or is_empty(tree) or jax.tree_util.all_leaves([tree])):
+        if isinstance(tree, QTensor) and weight_leaves.is_variable(tree.packed):
+            return self._open_variables(tree)
+        # An optimizer's state for a prepared weight has a QTensor in place of the float array.
+        is_whole = is_weight(tree) and not isinstance(getattr(tree, "array", None), QTensor)
+        if not (is_whole or is_empty(tree) or jax.tree_util.all_leaves([tree])):
             keys, children, assemble = _children(tree)
             opened = [self._open(child, variable, static) for child in children]
             contents = [
@@ -139,6 +144,19 @@ class Slots:
         slot = Slot(tree[...] if is_ref else tree, variable)
         self.slots.append(slot)
         return [((), slot)], lambda: jax.new_ref(slot.value) if is_ref else slot.value
+
+    def _open_variables(self, q: Any) -> tuple[_Contents, Callable[[], PyTree]]:
+        """One slot for a QTensor whose arrays `nnx.Optimizer` has each put in a variable."""
+        variables, structure = jax.tree.flatten(q, weight_leaves.is_variable)
+        slot = Slot(structure.unflatten([variable.get_raw_value() for variable in variables]))
+        self.slots.append(slot)
+
+        def build() -> PyTree:
+            for variable, array in zip(variables, structure.flatten_up_to(slot.value), strict=True):
+                variable.set_raw_value(array)
+            return q
+
+        return [((), slot)], build
 
     def _open_box(self, box: Any, variable: object) -> tuple[_Contents, Callable[[], PyTree]]:
         contents, build = self._open(_children(box)[1][0], variable, static=False)
