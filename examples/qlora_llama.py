@@ -1,5 +1,8 @@
 """Fine-tunes a 4-bit Llama on a text with QLoRA: frozen codes under Flax's own LoRA adapters.
 
+It then folds the adapters in, and quantizes the result to 8 bits. An update is mostly smaller than
+half a 4-bit step, so rounding back to the old grid would erase much of what was learned.
+
 python examples/qlora_llama.py
 python examples/qlora_llama.py --model path/to/checkpoint --recipe w4a16 --text book.txt
 """
@@ -26,6 +29,7 @@ from tokenizers import CompiledTokenizer
 import jaxquant as jq
 
 DEFAULT_RECIPE = "nf4"
+SERVED_RECIPE = "w8a16"
 HELD_OUT_WINDOWS = 4
 LEARNING_RATE = 5e-4
 
@@ -44,11 +48,19 @@ class Residuals(NamedTuple):
     float_weight_bytes: int
 
 
+class Merged(NamedTuple):
+    """The model with its adapters folded in."""
+
+    logit_error: float  # Its logits' relative distance from the adapted model's.
+    held_out: dict[str, float]  # Its loss in floats, and under each recipe.
+
+
 class Result(NamedTuple):
     before: Losses
     after: Losses
     codes_unchanged: bool
     residuals: Residuals
+    merged: Merged
 
 
 def add_adapters(model: Llama, rank: int, rngs: nnx.Rngs) -> None:
@@ -123,6 +135,24 @@ def _nbytes(arrays: Sequence[jax.ShapeDtypeStruct]) -> int:
     return sum(array.size * array.dtype.itemsize for array in arrays)
 
 
+def mean_loss(model: Llama, windows: np.ndarray) -> float:
+    return float(np.mean([loss(model, window[None]) for window in windows]))
+
+
+def merge(model: Llama, recipes: Sequence[str], held_out: np.ndarray) -> Merged:
+    """Folds the adapters in, and scores the result as it is and under each of `recipes`."""
+    progress("Merging")
+    merged = jq.nnx.merge_lora(model)
+    logits = nnx.jit(lambda model: model(held_out[:1, :-1]).astype(jnp.float32))
+    expected = logits(model)
+    error = jnp.linalg.norm(logits(merged) - expected) / jnp.linalg.norm(expected)
+    losses = {"floats": mean_loss(merged, held_out)}
+    for recipe in dict.fromkeys(recipes):
+        progress(f"Quantizing the merged model to {recipe}")
+        losses[recipe] = mean_loss(jq.nnx.quantize_model(merged, recipe), held_out)
+    return Merged(float(error), losses)
+
+
 def cut(
     tokenizer: CompiledTokenizer, text: str, length: int, name: str
 ) -> tuple[np.ndarray, np.ndarray]:
@@ -158,9 +188,10 @@ def fine_tune(args: argparse.Namespace) -> Result:
     model = load_model(args.model, dtype=command.default_dtype(), scan=True)
     if is_quantized(model):
         command.refuse_recipe(args)
-        recipe = "its own codes"
+        recipe, served = "its own codes", [SERVED_RECIPE]
     else:
         recipe = args.recipe or DEFAULT_RECIPE
+        served = [SERVED_RECIPE, recipe]
         progress(f"Quantizing to {recipe}")
         model = jq.nnx.quantize_model(model, recipe)
     frozen_bytes = true_bytes(model)
@@ -172,9 +203,7 @@ def fine_tune(args: argparse.Namespace) -> Result:
     def measure() -> Losses:
         progress("Scoring")
         seen = training[: min(args.steps, HELD_OUT_WINDOWS)]
-        return Losses(
-            *(float(np.mean([loss(model, w[None]) for w in part])) for part in (seen, held_out))
-        )
+        return Losses(mean_loss(model, seen), mean_loss(model, held_out))
 
     before, codes = measure(), fingerprint(model)
     optimizer = nnx.Optimizer(model, optax.adam(LEARNING_RATE), wrt=nnx.LoRAParam)
@@ -184,17 +213,29 @@ def fine_tune(args: argparse.Namespace) -> Result:
 
     shapes = [q.shape for q in quantized_weights(model)]
     kept = residuals(model, jnp.asarray(training[:1]), shapes)
-    return Result(before, measure(), fingerprint(model) == codes, kept)
+    after, unchanged = measure(), fingerprint(model) == codes
+    return Result(before, after, unchanged, kept, merge(model, served, held_out))
 
 
 def report(result: Result) -> str:
-    before, after, codes_unchanged, kept = result
+    before, after, codes_unchanged, kept, merged = result
+    gained = before.held_out - after.held_out
+    shipped = "".join(
+        f"\nMerged, in {name}: held-out loss {value:.3f}"
+        + (
+            f", which keeps {(before.held_out - value) / gained:.0%} of the gain"
+            if gained > 0
+            else ""
+        )
+        for name, value in merged.held_out.items()
+    )
     return (
         f"Training loss: {before.training:.3f} -> {after.training:.3f}\n"
         f"Held-out loss: {before.held_out:.3f} -> {after.held_out:.3f}\n"
         f"Codes, scales and offsets: {'unchanged' if codes_unchanged else 'CHANGED'}\n"
         f"Kept for the backward pass: {kept.nbytes:,} bytes, of which "
-        f"{kept.float_weight_bytes:,} are float copies of weights"
+        f"{kept.float_weight_bytes:,} are float copies of weights\n"
+        f"Merging changes the logits by {merged.logit_error:.1e}{shipped}"
     )
 
 

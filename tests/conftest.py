@@ -34,6 +34,7 @@ SMOKE = {
     "model/test_fuse.py": "test_a_while_loop_takes_weights_also_with_an_end_for_each_example",
     "nnx/test_activations.py": "test_a_running_range_is_carried_into_the_converted_layer",
     "ops/test_products.py": "test_imported_scales_and_offsets",
+    "optim/test_adam.py": "test_it_follows_optax_with_every_argument",
     "pytree/test_partition.py": "test_optax_trains_around_a_frozen_weight",
     "report/test_report.py": "test_masked_logits_do_not_count",
     "tensor/test_calibration.py": "test_absmean_gives_ternary_weights",

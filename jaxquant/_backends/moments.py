@@ -28,8 +28,8 @@ _MANTISSA = 23
 _SIGN = np.int32(-(2**31))
 # Adding a subnormal to a float this large changes nothing.
 _LEAST_SCALE = np.float32(2.0**-100)
-# For each of two streams, an odd multiplier, and an irrational fraction of 2**32.
-_STREAMS = (0x846CA68B, 0x9E3779B9), (0x2C1B3C6D, 0x6A09E667)
+# The noise of signed and of unsigned moments: an odd multiplier, and an irrational part of 2**32.
+_STREAMS = {True: (0x846CA68B, 0x9E3779B9), False: (0x2C1B3C6D, 0x6A09E667)}
 
 type PerBlock = Callable[[jax.Array], jax.Array]
 
@@ -102,8 +102,24 @@ class Levels:
             values = _as_float(exact.to_bits(values - 1) | level & _SIGN)
         return jnp.where(codes == self.mark, np.float32(np.nan if self.signed else np.inf), values)
 
-    def quantize(self, x: jax.Array, noise: jax.Array, blocks: Blocks) -> "Coded":
-        """Round float32 values up or down, by the top bits of the uint32 `noise`."""
+    def _noise(self, position: jax.Array, step: jax.Array) -> jax.Array:
+        """A uniform uint32 for each element, from its place in the whole tensor and from the step.
+
+        An element starts at a hashed value, and turns by an irrational fraction on each step. Its
+        draws then cover the range evenly, so rounding errors cancel sooner than independent ones.
+        That biases a slow average by a part of a step, which is too much at 4 bits. So there the
+        step is hashed too.
+        """
+        multiplier, turn = map(np.uint32, _STREAMS[self.signed])
+        mixed = position * np.uint32(0x7FEB352D)
+        if self.bits == 4:
+            mixed += step * np.uint32(0x9E485565)
+        return (mixed ^ mixed >> 15) * multiplier + step * turn
+
+    def quantize(
+        self, x: jax.Array, position: jax.Array, step: jax.Array, blocks: Blocks
+    ) -> "Coded":
+        """Round float32 values up or down. Their uint32 positions and the step seed the choice."""
         is_finite = jnp.abs(x) < np.float32(np.inf)
         size = jnp.where(is_finite, jnp.abs(x), np.float32(exact.TINY))
         largest = blocks.largest(size)
@@ -115,7 +131,7 @@ class Levels:
         above = jnp.maximum(above >> (self.fine - self.coarse), above - np.int32(self._bend))
         # `above` is now the level, with this many bits of fraction.
         fraction = _MANTISSA - self.fine
-        dither = (noise >> (32 - fraction)).astype(jnp.int32)
+        dither = (self._noise(position, step) >> (32 - fraction)).astype(jnp.int32)
         level = jnp.minimum((above + dither) >> fraction, np.int32(self.top))
         codes = jnp.where(x < 0, self.top - level, self.top + level) if self.signed else level
         return Coded(
@@ -139,17 +155,6 @@ UNSIGNED = {8: Levels(8, False, 2, 4, 62), 4: Levels(4, False, 0, 1, 8)}
 def levels_of(fmt: Format) -> Levels | None:
     """The codebook of a moment that has this format, or None for any other format."""
     return next((c for c in (*SIGNED.values(), *UNSIGNED.values()) if c.table == fmt.table), None)
-
-
-def noise(position: jax.Array, step: jax.Array, stream: int) -> jax.Array:
-    """A uniform uint32 for each element, from its place in the whole tensor and from the step.
-
-    An element starts at a hashed value, and turns by an irrational fraction on each step. Its draws
-    then cover the range evenly, and rounding errors cancel sooner than independent ones would.
-    """
-    multiplier, turn = map(np.uint32, _STREAMS[stream % len(_STREAMS)])
-    mixed = position * np.uint32(0x7FEB352D)
-    return (mixed ^ mixed >> 15) * multiplier + step * turn
 
 
 class Place(NamedTuple):
@@ -182,22 +187,6 @@ class Rates(NamedTuple):
     new: jax.Array
 
 
-def averages(
-    levels: tuple[Levels, ...],
-    rates: tuple[Rates, ...],
-    moments: tuple[Coded, ...],
-    gradient: jax.Array,
-    blocks: Blocks,
-) -> list[jax.Array]:
-    """Adam's two moments after this float32 gradient, before they are rounded."""
-    terms = gradient, gradient * gradient
-    return [
-        _alone(own.decode(codes) * blocks.spread(_alone(scale * rate.old)))
-        + _alone(term * rate.new)
-        for own, rate, (codes, scale), term in zip(levels, rates, moments, terms, strict=True)
-    ]
-
-
 def advance(
     levels: tuple[Levels, ...],
     rates: tuple[Rates, ...],
@@ -207,9 +196,14 @@ def advance(
     step: jax.Array,
     blocks: Blocks,
 ) -> tuple[Coded, ...]:
-    """`averages`, rounded."""
-    pairs = enumerate(zip(levels, averages(levels, rates, moments, gradient, blocks), strict=True))
-    return tuple(own.quantize(x, noise(position, step, i), blocks) for i, (own, x) in pairs)
+    """Adam's two moments after this float32 gradient."""
+    new = []
+    for i, term in enumerate([gradient, gradient * gradient]):
+        codes, scale = moments[i]
+        kept = levels[i].decode(codes) * blocks.spread(_alone(scale * rates[i].old))
+        average = _alone(kept) + _alone(term * rates[i].new)
+        new.append(levels[i].quantize(average, position, step, blocks))
+    return tuple(new)
 
 
 def _alone(product: jax.Array) -> jax.Array:

@@ -4,6 +4,7 @@
 
 from jaxquant.nnx._layers.ranges import FakeQuantize
 from jaxquant.nnx._models.loading import load_weights
+from jaxquant.nnx._models.merging import merge_lora
 from jaxquant.nnx._models.modules import Conv, Embed, Linear
 from jaxquant.nnx._models.planning import plan
 from jaxquant.nnx._models.quantizing import convert, prepare, quantize_model
@@ -17,6 +18,7 @@ __all__ = [
     "Quantized",
     "convert",
     "load_weights",
+    "merge_lora",
     "plan",
     "prepare",
     "quantize_model",

@@ -7,7 +7,6 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import optax
-from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxquant._backends import batching, moments
@@ -20,8 +19,7 @@ from jaxquant._ops.qtensor import QTensor, from_parts
 from jaxquant._ops.sharding import meshes
 from jaxquant._ops.sharding.shards import Shards
 from jaxquant._tensor.base import parts_of
-from jaxquant._tensor.parts import Parts
-from jaxquant.optim import _sharded, _state
+from jaxquant.optim import _sharded, _state, _trees
 from jaxquant.optim._sharded import Leaf
 from jaxquant.optim._state import DEFAULT_BITS
 
@@ -115,7 +113,7 @@ def _scalars(
     has_bound = b1**2 < b2
     ratio = new1 * jnp.sqrt(jnp.where(has_bound, b2 / (second * new2 * (b2 - b1**2)), 1))
     bound = jnp.where(has_bound, first * ratio, jnp.inf)
-    numbers = floats(first, second, gradient, lax.stop_gradient(bound), eps, eps_root)
+    numbers = floats(first, second, gradient, bound, eps, eps_root)
     return _Scalars(count.astype(jnp.uint32), rates, *numbers)
 
 
@@ -140,7 +138,7 @@ def _scale_by_adam(
                 own = jax.dtypes.canonicalize_dtype(leaf.dtype if dtype is None else dtype)
                 return _state.zeros_like(leaf, own, codebooks, _state.checked_bits(bits))
 
-            return _state.map_leaves(of_leaf, params)
+            return _trees.with_moments(of_leaf, params)
 
         mu, nu = zeros(moments.SIGNED, mu_dtype), zeros(moments.UNSIGNED, None)
         return optax.ScaleByAdamState(jnp.zeros((), jnp.int32), mu, nu)
@@ -152,14 +150,14 @@ def _scale_by_adam(
         scalars = _scalars(b1, b2, eps, eps_root, nesterov, count)
 
         def of_leaf(gradient: PyTree, mu: PyTree, nu: PyTree) -> tuple[PyTree, PyTree, PyTree]:
-            if gradient is not None and _state.is_moment(mu):
+            if gradient is not None and _trees.is_moment(mu):
                 return _quantized_step(wanted, gradient, mu, nu, scalars)
             if gradient is None:
                 return None, mu, nu
             update, new = plain.update(gradient, optax.ScaleByAdamState(state.count, mu, nu))
             return update, new.mu, new.nu  # type: ignore[union-attr]
 
-        new_updates, mu, nu = _state.map_with_moments(of_leaf, updates, state.mu, state.nu)
+        new_updates, mu, nu = _trees.map_updates(of_leaf, updates, state.mu, state.nu)
         return new_updates, optax.ScaleByAdamState(count, mu, nu)
 
     return optax.GradientTransformation(init, update)
@@ -180,12 +178,16 @@ def _quantized_step(
 
     def step(shards: Shards, leaf: Leaf, scalars: _Scalars) -> Leaf:
         [gradient], state = leaf
-        first, second = xla.averages(scalars.rates, state, gradient)
+        wide = gradient.astype(jnp.float32)
+        first, second = (
+            rate.old * xla.dequantize(moment) + rate.new * term
+            for rate, moment, term in zip(scalars.rates, state, (wide, wide**2), strict=True)
+        )
         inverse = 1 / (jnp.sqrt(second * scalars.second + scalars.eps_root) + scalars.eps)
         update = jnp.clip(first * scalars.first * inverse, -scalars.bound, scalars.bound)
-        update += scalars.gradient * gradient.astype(jnp.float32) * inverse
-        held = lax.stop_gradient((scalars.rates, state, gradient, scalars.count))
-        return Leaf((update.astype(dtype),), _advance(wanted, obstacle, shards, *held))
+        update += scalars.gradient * wide * inverse
+        new = _advance(wanted, obstacle, shards, scalars.rates, state, gradient, scalars.count)
+        return Leaf((update.astype(dtype),), new)
 
     leaf = Leaf((gradient,), (parts_of(mu), parts_of(nu)))
     [update], (first, second) = _sharded.run(step, f"adam {wanted} {dtype}", leaf, scalars, (1, 2))
@@ -197,34 +199,33 @@ def _advance(
     obstacle: str | None,
     shards: Shards,
     rates: tuple[Rates, ...],
-    state: tuple[Parts, ...],
+    state: xla.State,
     gradient: jax.Array,
     count: jax.Array,
-) -> tuple[Parts, ...]:
+) -> xla.State:
     """The new moments of one shard, from the kernel or from XLA."""
     origin, strides = _sharded.place_of(shards)
 
-    def on_xla(
-        rates: PyTree, state: PyTree, x: jax.Array, origin: jax.Array, count: jax.Array
-    ) -> PyTree:
-        position = xla.positions(Place(origin, strides), x.shape)
-        return xla.advance(rates, state, x, position, count, _sharded.blocks_of(shards, state[0]))
+    def on_xla(state: xla.State, x: jax.Array, scalars: PyTree) -> xla.State:
+        rates, origin, count = scalars
+        return _sharded.on_xla(
+            xla.advancing(rates, count), shards, state, x, Place(origin, strides)
+        )
 
-    arguments = rates, state, gradient, origin, count
-    if wanted == "xla" or kernel_choice.choose(wanted, None)[0] == "xla":
+    arguments = state, gradient, (rates, origin, count)
+    if kernel_choice.choose(wanted, None)[0] == "xla":
         return on_xla(*arguments)
     from jaxquant._backends.gpu import adam as kernel  # It imports Pallas, which is slow.
 
     def on_kernel(*arguments: PyTree, interpret: bool) -> PyTree:
-        def single(
-            rates: PyTree, state: PyTree, x: jax.Array, origin: jax.Array, count: jax.Array
-        ) -> PyTree:
+        def single(state: xla.State, x: jax.Array, scalars: PyTree) -> xla.State:
+            rates, origin, count = scalars
             return kernel.advance(rates, state, x, Place(origin, strides), count, interpret)
 
         return batching.unless_mapped(single, on_xla)(*arguments)
 
     if shards.cut:
         obstacle = f"shards of shape {shards.local_shape} cut the blocks of the optimizer's state"
-    obstacle = obstacle or kernel.why_not(gradient.shape, state[0].layout, gradient.dtype)
+    obstacle = obstacle or kernel.why_not(state[0], gradient.dtype)
     path, _ = kernel_choice.choose(wanted, obstacle)
     return kernel_choice.run(path, on_xla, on_kernel, *arguments)

@@ -1,4 +1,137 @@
-QuantizedState = type("Q", (), {})
+"""Quantized state for any Optax transformation."""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax.extend.core import Var
+
+from jaxquant._backends import moments
+from jaxquant._backends.xla import moments as xla
+from jaxquant._core.types import PyTree
+from jaxquant._ops.qtensor import QTensor, from_parts
+from jaxquant._ops.sharding.shards import Shards
+from jaxquant._tensor.base import parts_of
+from jaxquant.optim import _sharded, _state, _trees
+from jaxquant.optim._sharded import Leaf
+from jaxquant.optim._state import DEFAULT_BITS
+
+# The fields in which Optax's own states keep values that are never negative.
+_MAGNITUDES = ("nu", "nu_max", "sum_of_squares", "e_g", "e_x")
 
 
-def quantize_state(): ...
+class QuantizedState(NamedTuple):
+    """The state of `quantize_state`: a count of steps, and the transformation's own state.
+
+    >>> import optax
+    >>> state = jq.optim.quantize_state(optax.lion(1e-4)).init(jnp.zeros((64, 64)))
+    >>> jq.dequantize(state.inner_state[0].mu).shape
+    (64, 64)
+    """
+
+    count: jax.Array  # type: ignore[assignment]
+    inner_state: optax.OptState
+
+
+def quantize_state(
+    tx: optax.GradientTransformation, *, bits: int = DEFAULT_BITS
+) -> optax.GradientTransformationExtraArgs:
+    """`tx`, with its state held as QTensors of 8 or 4 `bits` between steps.
+
+    That goes for each float array of a parameter's shape with at least 4096 elements. One that
+    starts from the parameters' values, as a copy of the weights does, stays float.
+
+    Returns:
+        A transformation whose state is a `QuantizedState`.
+
+    >>> import optax
+    >>> optimizer = jq.optim.quantize_state(optax.sgd(0.1, momentum=0.9), bits=4)
+    >>> optimizer.init(jnp.zeros((64, 64))).inner_state[0].trace.nbytes
+    2304
+    """
+    if not (hasattr(tx, "init") and hasattr(tx, "update")):
+        raise TypeError(
+            f"quantize_state takes an Optax transformation, such as optax.lion(1e-4), got {tx!r}."
+        )
+    inner = optax.with_extra_args_support(tx)
+    if not isinstance(bits, jax.core.Tracer):  # Only `init` reads it.
+        _state.checked_bits(bits)
+
+    def init(params: PyTree) -> QuantizedState:
+        state, count = inner.init(params), jnp.zeros((), jnp.int32)
+        shapes = {jnp.shape(leaf) for leaf in jax.tree.leaves(params)}
+        copies, magnitudes = _paths_of_copies(inner, params), set(_paths_of_magnitudes(state))
+
+        def of_leaf(path: jax.tree_util.KeyPath, leaf: PyTree) -> PyTree:
+            if not _state.is_worth_quantizing(leaf) or leaf.shape not in shapes or path in copies:
+                return leaf
+            codebooks = moments.UNSIGNED if path in magnitudes else moments.SIGNED
+            zeros = _state.zeros_like(leaf, leaf.dtype, codebooks, _state.checked_bits(bits))
+            return _store(zeros, leaf, count)
+
+        return QuantizedState(count, _trees.with_moments(of_leaf, state))
+
+    def update(
+        updates: PyTree, state: PyTree, params: PyTree = None, **extra: Any
+    ) -> tuple[PyTree, QuantizedState]:
+        count, old = optax.safe_increment(state.count), state.inner_state
+        updates, new = inner.update(updates, _trees.as_floats(_load, old), params, **extra)
+        stored = _trees.from_floats(lambda q, x: _store(q, x, count), old, new)
+        return updates, QuantizedState(count, stored)
+
+    return optax.GradientTransformationExtraArgs(init, update)
+
+
+def _paths_of_copies(
+    tx: optax.GradientTransformation, params: PyTree
+) -> set[jax.tree_util.KeyPath]:
+    """The paths of the state's arrays that start from the parameters' values."""
+    with jax.disable_jit():  # An inner jit would hide which of its results read which arguments.
+        closed, state = jax.make_jaxpr(tx.init, return_shape=True)(params)
+    reached = set(closed.jaxpr.invars)
+
+    def is_reached(value: object) -> bool:
+        return isinstance(value, Var) and value in reached
+
+    for equation in closed.jaxpr.eqns:
+        if any(map(is_reached, equation.invars)):
+            reached.update(equation.outvars)
+    pairs = zip(jax.tree.leaves_with_path(state), closed.jaxpr.outvars, strict=True)
+    return {path for (path, _), value in pairs if is_reached(value)}
+
+
+def _paths_of_magnitudes(state: PyTree) -> Iterator[jax.tree_util.KeyPath]:
+    """The paths of the arrays that Optax keeps in a field for values that are never negative."""
+
+    def has_magnitudes(node: object) -> bool:
+        is_optax = type(node).__module__.partition(".")[0] == "optax"
+        return is_optax and any(name in _MAGNITUDES for name in getattr(node, "_fields", ()))
+
+    for above, node in jax.tree.leaves_with_path(state, has_magnitudes):
+        if has_magnitudes(node):
+            inside = (path for path, _ in jax.tree.leaves_with_path(node))
+            yield from (above + path for path in inside if path[0].name in _MAGNITUDES)
+
+
+@jax.jit
+def _load(q: QTensor) -> jax.Array:
+    """The moment's values in its own dtype. Unlike `dequantize`, it keeps an infinite magnitude."""
+
+    def step(shards: Shards, leaf: Leaf, scalars: tuple[()]) -> Leaf:
+        return Leaf((xla.dequantize(leaf.state[0]).astype(q.dtype),), ())
+
+    return _sharded.run(step, f"load {q.dtype}", Leaf((), (parts_of(q),)), (), (1, 0)).floats[0]
+
+
+@jax.jit
+def _store(like: QTensor, x: jax.Array, count: jax.Array) -> QTensor:
+    """A moment that is laid out and sharded as `like`, and holds `x`."""
+
+    def step(shards: Shards, leaf: Leaf, count: jax.Array) -> Leaf:
+        rewrite, place = xla.storing(count.astype(jnp.uint32)), _sharded.place_of(shards)
+        return Leaf((), _sharded.on_xla(rewrite, shards, leaf.state, leaf.floats[0], place))
+
+    leaf = Leaf((x,), (parts_of(like),))
+    return from_parts(_sharded.run(step, "store", leaf, count, (0, 1)).state[0], like.dtype)

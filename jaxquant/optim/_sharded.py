@@ -1,9 +1,8 @@
 """Running a step of one parameter's moments on each device's shard, on any kind of mesh."""
 
 import dataclasses
-import math
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import NamedTuple, NoReturn
 
 import jax
 import jax.numpy as jnp
@@ -12,7 +11,7 @@ from jax import lax
 from jax.sharding import PartitionSpec
 
 from jaxquant._backends import moments
-from jaxquant._backends.moments import Blocks, Place
+from jaxquant._backends.moments import Place
 from jaxquant._backends.xla import moments as xla
 from jaxquant._core.types import PyTree, Shape
 from jaxquant._ops.autodiff import varying_together
@@ -45,9 +44,17 @@ def place_of(shards: Shards) -> Place:
     return whole._replace(origin=whole.position(starts))
 
 
-def blocks_of(shards: Shards, local: Parts) -> Blocks:
-    """A shard's blocks. One that lies on several devices has the maximum of them all."""
-    return xla.blocks_of(local, lambda largest: shards.select(shards.combine(largest, "max")))
+def on_xla(
+    rewrite: xla.Rewrite, shards: Shards, state: xla.State, x: jax.Array, place: Place
+) -> xla.State:
+    """Rewrite one shard's moments. A block that lies on several devices has one scale on all."""
+    # A loop would make the compiler gather what it has split.
+    is_whole = not shards.cut and not meshes.is_automatic(meshes.mesh_of(x))
+    if is_whole and jax.default_backend() == "cpu":
+        return xla.in_pieces(rewrite, state, x, place)
+    local = xla.blocks_of(state[0])
+    own = local._replace(largest=lambda x: shards.select(shards.combine(local.largest(x), "max")))
+    return xla.at_once(rewrite, state, x, place, own)
 
 
 def shards_of(shape: Shape, layout: Layout, split: Split, sizes: Sizes) -> Shards:
@@ -60,18 +67,31 @@ def shards_of(shape: Shape, layout: Layout, split: Split, sizes: Sizes) -> Shard
     return Shards.of(shape, layout, tuple(kept), sizes)
 
 
+def _refuse_gradient(*_: PyTree) -> NoReturn:
+    raise TypeError(
+        "A step with quantized state has no gradient, because its codes are integers. Use the "
+        "float optimizer to differentiate through steps, or pass jax.lax.stop_gradient(gradients)."
+    )
+
+
+_refusing_gradients: jax.custom_jvp[PyTree] = jax.custom_jvp(lambda tree: tree)
+_refusing_gradients.defjvp(_refuse_gradient)
+
+
 def run(step: Step, description: str, leaf: Leaf, scalars: PyTree, gives: tuple[int, int]) -> Leaf:
     """Run `step` on shards. It `gives` that many float arrays and moments.
 
     `description` spells all that decides the step's result, besides its arguments.
     """
+    leaf, scalars = _refusing_gradients((leaf, scalars))
     mesh, like = meshes.mesh_of(leaf), meshes.shapes_of(leaf)
     shape, layout = like.state[0].shape, like.state[0].layout
     scalar_specs = jax.tree.map(lambda _: PartitionSpec(), scalars)
 
     def per_shard(shards: Shards) -> PerShard:
         def function(leaf: Leaf, scalars: PyTree) -> Leaf:
-            local = Leaf(leaf.floats, tuple(map(shards.local, leaf.state)))
+            own = (dataclasses.replace(shards, layout=p.layout).local(p) for p in leaf.state)
+            local = Leaf(leaf.floats, tuple(own))
             floats, state = step(shards, *varying_together(local, scalars))
             whole = [
                 dataclasses.replace(old, packed=new.packed, scale=shards.combine(new.scale, "max"))
@@ -99,6 +119,13 @@ def run(step: Step, description: str, leaf: Leaf, scalars: PyTree, gives: tuple[
         splits += [meshes.as_split(spec, len(shape)) for spec in inputs[0].floats]
         return per_shard(shards_of(shape, layout, next(filter(any, splits), splits[0]), sizes))
 
-    sizes = {f"axis{a}": math.gcd(n, mesh.size) for a, n in enumerate(shape)}
-    labels = per_shard(Shards.of(shape, layout, tuple((name,) for name in sizes), sizes))[1:]
+    # Scales have labels of their own, or shards that cut blocks would not pass between the others.
+    values = PartitionSpec(*(f"axis{a}" for a in range(len(shape))))
+    codes: PyTree = PartitionSpec(*(values[a] for a in layout.order(len(shape))))
+    scales: PyTree = PartitionSpec(
+        *(n if b == 1 else f"of_{n}" for n, b in zip(values, like.state[0].block, strict=True))
+    )
+    state = tuple(dataclasses.replace(p, packed=codes, scale=scales) for p in like.state)
+    inputs = Leaf((values,) * len(like.floats), state), scalar_specs
+    labels = inputs, Leaf((values,) * gives[0], state[: gives[1]])
     return partitioning.run(partitioning.Operation(whole, plan, labels, description), leaf, scalars)

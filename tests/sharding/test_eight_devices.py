@@ -13,7 +13,10 @@ import pytest
 from tests.backends.modes import needs_interpreter
 
 ROOT = Path(__file__).parents[2]
-CASES = [f"tests/sharding/{name}.py" for name in ("products", "tensors", "models", "kernels")]
+CASES = [
+    f"tests/sharding/{name}.py"
+    for name in ("products", "tensors", "models", "kernels", "optimizers")
+]
 # Most of the time goes into optimizing machine code, which comes after the partitioning.
 QUICK = {"XLA_FLAGS": "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true"}
 

@@ -15,6 +15,8 @@ import numpy as np
 from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
+from jax.extend.core import Primitive
+from jax.interpreters import mlir
 
 from jaxquant._backends import moments
 from jaxquant._backends.gpu import device
@@ -23,17 +25,16 @@ from jaxquant._backends.gpu.mosaic.registers import Ref, RegisterLayout, load, s
 from jaxquant._backends.kernel import FLOAT_ACTIVATIONS
 from jaxquant._backends.moments import Blocks, Coded, Levels, Place, Rates
 from jaxquant._backends.xla import moments as xla
-from jaxquant._core import blocks, packing
-from jaxquant._core.scheme import Scheme
+from jaxquant._core import packing
 from jaxquant._core.types import Shape
 from jaxquant._tensor.layout import Layout
 from jaxquant._tensor.parts import Parts
 
 _WARPS, _LANES = 4, 32
-_LONGEST = 128
+_BLOCKS = 64, 96, 128
 _PLANES = 4  # A 16-bit word holds one 4-bit code from each quarter of a span.
 # For each width, the threads that share a row, and the adjacent elements that each of them loads.
-_THREADS = {8: (8, 4), 4: (2, 4)}
+_THREADS = {8: (8, 4), 4: (4, 2)}
 
 
 def _height(layout: Layout) -> int:
@@ -41,83 +42,77 @@ def _height(layout: Layout) -> int:
     return _WARPS * _LANES // _THREADS[layout.format.bits][0]
 
 
-def why_not(shape: Shape, layout: Layout, dtype: np.dtype) -> str | None:
-    """The reason that the kernel does not take these moments and a gradient of `dtype`, if any."""
-    block = layout.block(len(shape))
-    run = blocks.run_length(shape, block)
+def why_not(moment: Parts, dtype: np.dtype) -> str | None:
+    """The reason that the kernel does not take this moment and a gradient of `dtype`, if any."""
+    size, count = math.prod(moment.shape), moment.scale.size
     if device.target().capability < device.CARDS[0].capability:
         return device.why_no_card()
     if dtype.name not in FLOAT_ACTIVATIONS:
         return f"the optimizer's kernel takes {', '.join(FLOAT_ACTIVATIONS)}, not {dtype}"
-    in_order = layout.order(len(shape)) == tuple(range(len(shape)))
-    is_whole = run and math.prod(shape) % run == 0 and run % packing.SPAN == 0 and run <= _LONGEST
-    if not (run and in_order and is_whole and layout.interleaved == layout.packed):
+    if xla.row_count(moment) != count or size // count not in _BLOCKS:
         return (
-            f"the optimizer's kernel needs equal blocks of 64, 96 or 128, as a last axis that is "
-            f"a multiple of 64 gives, and shape {shape} has blocks of {block}"
+            f"the optimizer's kernel needs equal blocks of one of {_BLOCKS}, as a last axis that "
+            f"is a multiple of 64 gives, and shape {moment.shape} has blocks of {moment.block}"
         )
-    if not _height(layout) * run <= math.prod(shape) < 2**31:
-        return f"the optimizer's kernel takes from {_height(layout) * run} to 2**31 - 1 elements"
+    if count < _height(moment.layout) or size >= 2**31:
+        return (
+            f"the optimizer's kernel takes at least {_height(moment.layout)} blocks and fewer "
+            f"than 2**31 elements, not shape {moment.shape}"
+        )
     return None
 
 
 def advance(
     rates: tuple[Rates, ...],
-    state: tuple[Parts, ...],
+    state: xla.State,
     gradient: jax.Array,
     place: Place,
     step: jax.Array,
     interpret: bool,
-) -> tuple[Parts, ...]:
-    """`xla.advance`, for a shard that holds whole blocks."""
-    shape, height = gradient.shape, _height(state[0].layout)
-    count = state[0].scale.size
-    gradient = gradient.reshape(count, -1)
-    refs = [
-        (jax.new_ref(_as_words(parts, count)), jax.new_ref(parts.scale.reshape(count)))
-        for parts in state
-    ]
+) -> xla.State:
+    """The moments after this gradient, for a shard that holds whole blocks."""
+    count, height = state[0].scale.size, _height(state[0].layout)
+    rows = tuple(xla.as_rows(parts, count) for parts in state)
+    refs = [(_as_ref(_as_words(own)), _as_ref(own.scale.reshape(count))) for own in rows]
+    levels = tuple(map(xla.levels_of, state))
+    weights, counters = jnp.stack(jax.tree.leaves(rates)), jnp.stack([place.origin, step])
     launching.kernel(
-        functools.partial(_tile, tuple(map(xla.levels_of, state)), shape, place.strides, height),
+        functools.partial(_tile, levels, gradient.shape, place.strides, height),
         "adam",
         interpret,
         grid=(count // height,),
         grid_names=("tile",),
-    )(jnp.stack(jax.tree.leaves(rates)), jnp.stack([place.origin, step]), gradient, refs)
+    )(weights, counters, gradient.reshape(count, -1), refs)
     rows = tuple(
-        _as_rows(parts, jax.freeze(codes), jax.freeze(scale))
-        for parts, (codes, scale) in zip(state, refs, strict=True)
+        dataclasses.replace(
+            own,
+            packed=lax.bitcast_convert_type(jax.freeze(words), jnp.uint8).reshape(count, -1),
+            scale=jax.freeze(scale).reshape(count, 1),
+        )
+        for own, (words, scale) in zip(rows, refs, strict=True)
     )
     if left := count % height:
         # XLA takes the rows that fill no tile, which the kernel has left as they were.
-        old, last = jax.tree.map(lambda array: array[-left:], (rows, gradient))
-        flat = jnp.arange(gradient.size - last.size, gradient.size, dtype=jnp.uint32)
-        position = place.position_of_flat(flat.reshape(last.shape), shape)
-        new = xla.advance(rates, old, last, position, step, xla.blocks_of(old[0]))
-        rows = jax.tree.map(lambda array, end: array.at[-left:].set(end), rows, new)
-    return tuple(
-        dataclasses.replace(
-            parts,
-            packed=own.packed.reshape(parts.packed.shape),
-            scale=own.scale.reshape(parts.scale.shape),
-        )
-        for parts, own in zip(state, rows, strict=True)
-    )
+        rows = xla.on_rows(xla.advancing(rates, step), rows, gradient, place, count - left, left)
+    return tuple(map(xla.from_rows, state, rows))
 
 
-def _as_words(parts: Parts, count: int) -> jax.Array:
-    """The codes of each of `count` blocks: bytes, or 16-bit words of four codes."""
-    if not parts.layout.packed:
-        return parts.packed.reshape(count, -1)
-    return lax.bitcast_convert_type(parts.packed.reshape(count, -1, 2), jnp.uint16)
+def _as_ref(array: jax.Array) -> Ref:
+    """A reference to write in place. Pallas takes none whose type varies under `shard_map`."""
+    return jax.new_ref(_unvarying.bind(array))
 
 
-def _as_rows(like: Parts, words: jax.Array, scale: jax.Array) -> Parts:
-    """The kernel's arrays as a quantized matrix."""
-    shape = len(scale), math.prod(like.shape) // len(scale)
-    layout = Layout.of(Scheme(like.layout.scheme.format, (None,)), shape)
-    packed = lax.bitcast_convert_type(words, jnp.uint8).reshape(len(scale), -1)
-    return Parts(packed, scale[:, None], None, None, layout)
+_unvarying = Primitive("unvarying")
+_unvarying.def_abstract_eval(lambda x: x.update(manual_axis_type=type(x.manual_axis_type)()))
+_unvarying.def_impl(lambda x: x)
+mlir.register_lowering(_unvarying, lambda _, x: [x])
+
+
+def _as_words(rows: Parts) -> jax.Array:
+    """The codes as bytes, or as 16-bit words of four codes."""
+    if not rows.layout.packed:
+        return rows.packed
+    return lax.bitcast_convert_type(rows.packed.reshape(len(rows.packed), -1, 2), jnp.uint16)
 
 
 def _tile(
