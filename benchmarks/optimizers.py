@@ -75,7 +75,6 @@ def prepare_training(name: str, b2: float = 0.999) -> runner.Timers:
     """For each seed, the held-out loss, and over all seeds the largest spike."""
     optimizer = OPTIMIZERS[name](optax.warmup_cosine_decay_schedule(0, 2e-3, WARM_UP, STEPS), b2=b2)
 
-    @jax.jit
     def train(key: jax.Array, batches: jax.Array, held_out: jax.Array) -> Any:
         model = training_loss.Llama(CONFIG, dtype=jnp.float32, scan=True, rngs=nnx.Rngs(key))
 
@@ -90,12 +89,10 @@ def prepare_training(name: str, b2: float = 0.999) -> runner.Timers:
         (params, _), losses = jax.lax.scan(step, (params, optimizer.init(params)), batches)
         return loss(params, held_out), losses
 
-    results = []
-    for seed in SEEDS:
-        training, held_out = training_loss.windows(seed)
-        batches = np.resize(training, (STEPS, BATCH, training.shape[1]))
-        results.append(jax.device_get(train(jax.random.key(seed), batches, held_out)))
-    held_out_losses, losses = map(np.array, zip(*results, strict=True))
+    training, held_out = map(np.array, zip(*map(training_loss.windows, SEEDS), strict=True))
+    batches = np.array([np.resize(own, (STEPS, BATCH, own.shape[1])) for own in training])
+    keys = jax.vmap(jax.random.key)(np.array(SEEDS))
+    held_out_losses, losses = jax.device_get(jax.jit(jax.vmap(train))(keys, batches, held_out))
     windows = np.lib.stride_tricks.sliding_window_view(losses[:, WARM_UP:], 51, axis=1)
     spikes = windows[..., -1] - np.median(windows[..., :-1], -1)
     return {"held out": held_out_losses.tolist, "spike": lambda: float(spikes.max())}

@@ -1,7 +1,7 @@
 """The arithmetic of an optimizer's quantized moments, which XLA and the kernel both run.
 
 A moment is a codebook's value times its block's float32 scale. The scale follows the block's
-largest element exactly, so a block that only decays keeps its codes. Rounding is stochastic, so a
+largest element, so a block that only decays keeps its codes. Rounding is stochastic, so a
 change of less than a step still moves an element by the right amount on average.
 
 Every back end gets the same bits. Nothing here depends on how a division is approximated, on
@@ -23,8 +23,10 @@ from jaxquant._core import exact
 from jaxquant._core.formats import Format
 from jaxquant._core.types import Shape
 
-_ONE = 0x3F800000  # The bits of 1.0.
+_ONE = np.int32(0x3F800000)  # The bits of 1.0.
 _MANTISSA = 23
+_BINADE = np.int32(2**_MANTISSA)
+_HEADROOM = 1 + 2**-20  # No rounding error then lifts a block's largest element above the top.
 _SIGN = np.int32(-(2**31))
 # Adding a subnormal to a float this large changes nothing.
 _LEAST_SCALE = np.float32(2.0**-100)
@@ -92,7 +94,7 @@ class Levels:
     def _lines[A: (jax.Array, np.ndarray)](self, level: A) -> tuple[A, A]:
         """The bits of a level if all steps were coarse, and if it lay above the knee."""
         coarse, fine = (np.int32(2 ** (_MANTISSA - bits)) for bits in (self.coarse, self.fine))
-        return level * coarse + np.int32(_ONE), level * fine + np.int32(_ONE + self._bend)
+        return level * coarse + _ONE, level * fine + (_ONE + np.int32(self._bend))
 
     def decode(self, codes: jax.Array) -> jax.Array:
         """The values of int32 codes. The mark is NaN in a signed codebook, and else Inf."""
@@ -120,24 +122,24 @@ class Levels:
         self, x: jax.Array, position: jax.Array, step: jax.Array, blocks: Blocks
     ) -> "Coded":
         """Round float32 values up or down. Their uint32 positions and the step seed the choice."""
-        is_finite = jnp.abs(x) < np.float32(np.inf)
-        size = jnp.where(is_finite, jnp.abs(x), np.float32(exact.TINY))
-        largest = blocks.largest(size)
-        scale = jnp.maximum(largest * np.float32(1 / self.table[-1]), _LEAST_SCALE)
-        ratio = size * blocks.spread(exact.divide(jnp.ones_like(scale), scale))
-        one = np.float32(1)
-        above = exact.to_bits(_alone(ratio) + one if self.signed else jnp.maximum(ratio, one))
-        above -= np.int32(_ONE)
+        size = jnp.abs(x)
+        # Adding one to the exponent makes Inf and NaN negative, so the maximum passes them by.
+        largest = blocks.largest(exact.to_bits(size) + _BINADE)
+        largest = _as_float(jnp.maximum(largest, _BINADE) - _BINADE)
+        scale = jnp.maximum(largest * np.float32(_HEADROOM / self.table[-1]), _LEAST_SCALE)
+        ratio = size * blocks.spread(_reciprocal(scale))
+        above = exact.to_bits(_alone(ratio) + np.float32(1) if self.signed else ratio) - _ONE
         above = jnp.maximum(above >> (self.fine - self.coarse), above - np.int32(self._bend))
-        # `above` is now the level, with this many bits of fraction.
+        # `above` is now the level, with this many bits of fraction. Only Inf and NaN pass the top.
         fraction = _MANTISSA - self.fine
+        above = jnp.minimum(above, np.int32(self.top + 1 << fraction))
+        if self.signed:
+            above = above * (exact.to_bits(x) >> 31 | 1) + np.int32(self.top << fraction)
+        else:
+            above = jnp.maximum(above, np.int32(0))
         dither = (self._noise(position, step) >> (32 - fraction)).astype(jnp.int32)
-        level = jnp.minimum((above + dither) >> fraction, np.int32(self.top))
-        codes = jnp.where(x < 0, self.top - level, self.top + level) if self.signed else level
-        return Coded(
-            jnp.where(is_finite, codes, np.int32(self.mark)),
-            jnp.where(largest < np.float32(exact.TINY), np.float32(0), scale),
-        )
+        # A negative infinity ends just below the first code, and wraps around to the mark.
+        return Coded((above + dither) >> fraction & self.mark, scale)
 
 
 class Coded(NamedTuple):
@@ -204,6 +206,14 @@ def advance(
         average = _alone(kept) + _alone(term * rates[i].new)
         new.append(levels[i].quantize(average, position, step, blocks))
     return tuple(new)
+
+
+def _reciprocal(x: jax.Array) -> jax.Array:
+    """`1 / x` to three units in the last place, by Newton's method from a guess at its bits."""
+    estimate = _as_float(np.int32(0x7EF311C7) - exact.to_bits(x))
+    for _ in range(3):
+        estimate *= 2 - _alone(x * estimate)
+    return estimate
 
 
 def _alone(product: jax.Array) -> jax.Array:

@@ -49,8 +49,7 @@ def on_xla(
 ) -> xla.State:
     """Rewrite one shard's moments. A block that lies on several devices has one scale on all."""
     # A loop would make the compiler gather what it has split.
-    is_whole = not shards.cut and not meshes.is_automatic(meshes.mesh_of(x))
-    if is_whole and jax.default_backend() == "cpu":
+    if not shards.cut and not meshes.is_automatic(meshes.mesh_of(x)):
         return xla.in_pieces(rewrite, state, x, place)
     local = xla.blocks_of(state[0])
     own = local._replace(largest=lambda x: shards.select(shards.combine(local.largest(x), "max")))

@@ -29,7 +29,7 @@ def test_every_kind_of_adapter_is_folded_into_a_plain_float_layer():
     own = linear(nnx.LoRALinear, lora_rank=2, a_initializer=start, b_initializer=start)
     layers = shared, adapted(shared), adapted(adapted(shared)), own, adapted(None)
     model = jq.nnx.quantize_model(nnx.Sequential(*layers), "nf4")
-    model.stored = model.layers[1].__call__
+    model.stored = (lambda layer: lambda x: layer(x))(model.layers[1])
     expected = model(X)
     merged = jq.nnx.merge_lora(model)
     assert [type(layer) for layer in merged.layers] == [nnx.Linear] * 5

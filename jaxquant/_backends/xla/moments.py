@@ -20,8 +20,11 @@ type State = tuple[Parts, ...]  # Moments of one shape and layout.
 # From the old moments, a float array, its elements' positions and its blocks, to the new moments.
 type Rewrite = Callable[[State, jax.Array, jax.Array, Blocks], State]
 
-# A CPU takes a tensor in at least this many pieces, of at most about this many elements.
-_PIECES, _PIECE = 16, 2**16
+_PIECES = 16
+# A CPU is fastest with pieces of at most this many elements.
+_CPU_PIECE = 2**16
+# On other devices, the launches of a loop cost too much for a tensor with fewer elements than this.
+_WORTH_PIECES = 2**24
 
 
 def levels_of(parts: Parts) -> Levels:
@@ -65,7 +68,7 @@ def storing(step: jax.Array) -> Rewrite:
         levels, x = levels_of(state[0]), _to_float32(x)
         codes, scale = levels.quantize(x, position, step, own)
         if levels.signed:
-            is_one_sided = own.spread(own.largest((x < 0).astype(jnp.float32))) == 0
+            is_one_sided = own.spread(own.largest((x < 0).astype(jnp.int32))) == 0
             codes = jnp.where(is_one_sided & (x > 0), jnp.maximum(codes, levels.zero + 1), codes)
         return (_written(state[0], Coded(codes, scale)),)
 
@@ -79,12 +82,13 @@ def at_once(rewrite: Rewrite, state: State, x: jax.Array, place: Place, own: Blo
 
 
 def in_pieces(rewrite: Rewrite, state: State, x: jax.Array, place: Place) -> State:
-    """Rewrite a shard in a loop. For a CPU, XLA would hold every tensor's new values in float32."""
-    count = row_count(state[0])
-    if count is None:
+    """Rewrite a shard in a loop, since XLA holds all new values of one piece in float32."""
+    count, on_cpu = row_count(state[0]) or 0, jax.default_backend() == "cpu"
+    most = min(count // _PIECES, _CPU_PIECE * count // x.size if on_cpu else count)
+    heights = range(max(most, 1), 0 if on_cpu else most // 8, -1)
+    height = next((height for height in heights if count % height == 0), None)
+    if not count or not height or not (on_cpu or x.size >= _WORTH_PIECES):
         return at_once(rewrite, state, x, place, blocks_of(state[0]))
-    most = max(min(count // _PIECES, _PIECE * count // x.size), 1)
-    height = next(height for height in range(most, 0, -1) if count % height == 0)
 
     def piece(i: jax.Array, rows: State) -> State:
         return on_rows(rewrite, rows, x, place, i * height, height)

@@ -38,7 +38,8 @@ def merge_lora(model: nnx.Module) -> Any:
             "nnx.merge first."
         )
     holder = nnx.List([dequantize_model(model)])  # The model may itself be an adapter.
-    before, successors = copying.nodes(holder), {}
+    before = copying.nodes(holder)
+    successors: dict[int, Any] = {}
     for path, node in before.items():
         is_inner = path[-1:] == ("lora",) and isinstance(before.get(path[:-1]), nnx.LoRALinear)
         if isinstance(node, nnx.LoRA | nnx.LoRALinear) and not is_inner:
