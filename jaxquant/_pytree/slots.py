@@ -148,11 +148,11 @@ class Slots:
     def _open_variables(self, q: Any) -> tuple[_Contents, Callable[[], PyTree]]:
         """One slot for a QTensor whose arrays `nnx.Optimizer` has each put in a variable."""
         variables, structure = jax.tree.flatten(q, weight_leaves.is_variable)
-        slot = Slot(structure.unflatten([variable.get_raw_value() for variable in variables]))
+        slot = Slot(jax.tree.unflatten(structure, [own.get_raw_value() for own in variables]))
         self.slots.append(slot)
 
         def build() -> PyTree:
-            for variable, array in zip(variables, structure.flatten_up_to(slot.value), strict=True):
+            for variable, array in zip(variables, jax.tree.leaves(slot.value), strict=True):
                 variable.set_raw_value(array)
             return q
 
