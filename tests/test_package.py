@@ -54,7 +54,7 @@ def test_pickles_name_public_objects_by_their_public_names():
 
 def test_importing_the_package_loads_neither_nnx_nor_orbax():
     code = (
-        "import sys, jaxquant; assert not {'flax.nnx', 'orbax'} & sys.modules.keys(); "
+        "import sys, jaxquant; assert not {'flax.nnx', 'optax', 'orbax'} & sys.modules.keys(); "
         "jaxquant.nnx.quantize_model"
     )
     assert subprocess.run([sys.executable, "-c", code], cwd=ROOT).returncode == 0

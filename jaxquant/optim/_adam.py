@@ -87,7 +87,7 @@ def adamw(
 class _Scalars(NamedTuple):
     """The numbers of one step, which all quantized leaves share."""
 
-    count: jax.Array
+    step: jax.Array
     rates: tuple[Rates, ...]
     # What the two moments and the gradient count for in the update, after bias correction.
     first: jax.Array
@@ -106,9 +106,10 @@ def _scalars(
 
     rates = tuple(Rates(*floats(b, 1 - b)) for b in (b1, b2))
     (b1, new1), (b2, new2) = rates
-    first, second, gradient = 1 / (1 - b1**count), 1 / (1 - b2**count), 0.0
+    steps = count.astype(jnp.float32)
+    first, second, gradient = 1 / (1 - b1**steps), 1 / (1 - b2**steps), 0.0
     if nesterov:
-        first, gradient = b1 / (1 - b1 ** optax.safe_increment(count)), new1 * first
+        first, gradient = b1 / (1 - b1 ** (steps + 1)), new1 * first
     # By Cauchy and Schwarz, m**2 / v is at most new1**2 / (new2 * (1 - b1**2 / b2)).
     has_bound = b1**2 < b2
     ratio = new1 * jnp.sqrt(jnp.where(has_bound, b2 / (second * new2 * (b2 - b1**2)), 1))
@@ -155,7 +156,7 @@ def _scale_by_adam(
             if gradient is None:
                 return None, mu, nu
             update, new = plain.update(gradient, optax.ScaleByAdamState(state.count, mu, nu))
-            return update, new.mu, new.nu  # type: ignore[union-attr]
+            return update, new.mu, new.nu
 
         new_updates, mu, nu = _trees.map_updates(of_leaf, updates, state.mu, state.nu)
         return new_updates, optax.ScaleByAdamState(count, mu, nu)
@@ -186,7 +187,7 @@ def _quantized_step(
         inverse = 1 / (jnp.sqrt(second * scalars.second + scalars.eps_root) + scalars.eps)
         update = jnp.clip(first * scalars.first * inverse, -scalars.bound, scalars.bound)
         update += scalars.gradient * wide * inverse
-        new = _advance(wanted, obstacle, shards, scalars.rates, state, gradient, scalars.count)
+        new = _advance(wanted, obstacle, shards, scalars.rates, state, gradient, scalars.step)
         return Leaf((update.astype(dtype),), new)
 
     leaf = Leaf((gradient,), (parts_of(mu), parts_of(nu)))
@@ -206,7 +207,7 @@ def _advance(
     """The new moments of one shard, from the kernel or from XLA."""
     origin, strides = _sharded.place_of(shards)
 
-    def on_xla(state: xla.State, x: jax.Array, scalars: PyTree) -> xla.State:
+    def on_xla(state: xla.State, x: jax.Array, scalars: PyTree) -> PyTree:
         rates, origin, count = scalars
         return _sharded.on_xla(
             xla.advancing(rates, count), shards, state, x, Place(origin, strides)
@@ -218,7 +219,7 @@ def _advance(
     from jaxquant._backends.gpu import adam as kernel  # It imports Pallas, which is slow.
 
     def on_kernel(*arguments: PyTree, interpret: bool) -> PyTree:
-        def single(state: xla.State, x: jax.Array, scalars: PyTree) -> xla.State:
+        def single(state: xla.State, x: jax.Array, scalars: PyTree) -> PyTree:
             rates, origin, count = scalars
             return kernel.advance(rates, state, x, Place(origin, strides), count, interpret)
 

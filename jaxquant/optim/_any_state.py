@@ -130,8 +130,13 @@ def _store(like: QTensor, x: jax.Array, count: jax.Array) -> QTensor:
     """A moment that is laid out and sharded as `like`, and holds `x`."""
 
     def step(shards: Shards, leaf: Leaf, count: jax.Array) -> Leaf:
-        rewrite, place = xla.storing(count.astype(jnp.uint32)), _sharded.place_of(shards)
+        rewrite, place = (
+            xla.storing(count.astype(jnp.uint32), like.dtype),
+            _sharded.place_of(shards),
+        )
         return Leaf((), _sharded.on_xla(rewrite, shards, leaf.state, leaf.floats[0], place))
 
     leaf = Leaf((x,), (parts_of(like),))
-    return from_parts(_sharded.run(step, "store", leaf, count, (0, 1)).state[0], like.dtype)
+    return from_parts(
+        _sharded.run(step, f"store {like.dtype}", leaf, count, (0, 1)).state[0], like.dtype
+    )

@@ -26,7 +26,7 @@ from jaxquant._tensor.parts import Parts
 class Leaf(NamedTuple):
     """What a step takes and gives: float arrays and moments, all of one parameter's shape."""
 
-    floats: tuple[jax.Array, ...]
+    floats: tuple[PyTree, ...]  # Arrays, or their specs.
     state: tuple[Parts, ...]
 
 

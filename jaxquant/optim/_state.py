@@ -74,11 +74,12 @@ def zeros_like(param: PyTree, dtype: np.dtype, codebooks: dict[int, Levels], bit
         return from_parts(jax.jit(make, out_shardings=shardings)(), dtype)
     if not isinstance(param, jax.core.Tracer) or sharding.mesh.empty:
         return from_parts(make(), dtype)
+    mesh = meshes.mesh_of(param)
     parts = varying_together(make(), param)[0]
-    if sharding.mesh.explicit_axes:
+    if mesh.explicit_axes:
         # jit finds its devices from the arguments that are in use.
-        parts = lax.optimization_barrier((meshes.reshard(parts, specs, sharding.mesh), param))[0]
-    elif meshes.is_automatic(sharding.mesh):
+        parts = lax.optimization_barrier((meshes.reshard(parts, specs, mesh), param))[0]
+    elif meshes.is_automatic(mesh):
         parts = jax.tree.map(functools.partial(_split_like, param), parts)
     return from_parts(parts, dtype)
 

@@ -51,7 +51,7 @@ def map_updates(
     flat = [jax.tree.flatten(tree, is_whole) for tree in (updates, *states)]
     rows = zip(*(leaves for leaves, _ in flat), strict=True)
     results = [list(map(_boxed_as, row, fn(*map(_bare, row)))) for row in rows]
-    return [own.unflatten([row[i] for row in results]) for i, (_, own) in enumerate(flat)]
+    return [jax.tree.unflatten(own, [row[i] for row in results]) for i, (_, own) in enumerate(flat)]
 
 
 def as_floats(load: Callable[[QTensor], jax.Array], state: PyTree) -> PyTree:
@@ -86,7 +86,9 @@ def _bare(tree: PyTree) -> PyTree:
 
 def _boxed_as(old: PyTree, new: PyTree) -> PyTree:
     """`new`, in any variables that the moment `old` has around its arrays."""
-    return jax.tree.structure(old).unflatten(jax.tree.leaves(new)) if is_moment(old) else new
+    return (
+        jax.tree.unflatten(jax.tree.structure(old), jax.tree.leaves(new)) if is_moment(old) else new
+    )
 
 
 def _in_variables(q: QTensor, variable: PyTree) -> QTensor:

@@ -39,6 +39,14 @@ def test_a_sum_of_squares_of_the_users_own_never_rounds_to_zero():
     assert (jq.dequantize(state.inner_state) > 0).all()
 
 
+@slow
+def test_a_bfloat16_state_that_is_left_alone_does_not_drift():
+    gradients = np.zeros((300, *SHAPE), jnp.bfloat16)
+    gradients[0] = normal(*SHAPE)
+    updates, _ = run(jq.optim.quantize_state(optax.trace(1.0)), gradients)
+    assert error(updates[-1], updates[1]) < 0.01
+
+
 def test_only_moments_are_quantized_and_second_ones_have_no_sign():
     def kinds(optimizer):
         params = {"w": jnp.ones((256, 128)), "b": jnp.ones(128)}

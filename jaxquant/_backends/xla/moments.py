@@ -6,6 +6,7 @@ from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from jaxquant._backends import moments
@@ -57,8 +58,8 @@ def advancing(rates: tuple[Rates, ...], step: jax.Array) -> Rewrite:
     return advance
 
 
-def storing(step: jax.Array) -> Rewrite:
-    """The rewrite that rounds any state into one moment.
+def storing(step: jax.Array, dtype: np.dtype) -> Rewrite:
+    """The rewrite that rounds any state into one moment, which was last read in `dtype`.
 
     In a block without negative values, no positive one becomes zero. Such a block may be a sum of
     squares, by whose root an update is divided.
@@ -66,6 +67,11 @@ def storing(step: jax.Array) -> Rewrite:
 
     def store(state: State, x: jax.Array, position: jax.Array, own: Blocks) -> State:
         levels, x = levels_of(state[0]), _to_float32(x)
+        if dtype.itemsize < 4:
+            # Reading rounded each value the same way on every step, which would add up to a drift.
+            old = dequantize(state[0])
+            lost = old / _to_float32(old.astype(dtype))
+            x *= jnp.where(jnp.isfinite(lost) & (lost > 0), lost, 1)
         codes, scale = levels.quantize(x, position, step, own)
         if levels.signed:
             is_one_sided = own.spread(own.largest((x < 0).astype(jnp.int32))) == 0
