@@ -8,6 +8,7 @@ The model is a small Llama, which learns the bytes of Python's own help topics f
 import dataclasses
 import functools
 import math
+import statistics
 from collections.abc import Callable
 from typing import Any
 
@@ -18,6 +19,7 @@ import optax
 import runner
 import training_loss
 from flax import nnx
+from jax.experimental.mosaic.gpu import profiler
 from timing import wall_seconds
 
 import jaxquant as jq
@@ -32,9 +34,29 @@ OPTIMIZERS: dict[str, Factory] = {
 # Each has 2**26 parameters.
 TREES = {"One matrix": [(8192, 8192)], "16 matrices": [(1024, 4096)] * 16}
 CONFIG = dataclasses.replace(
-    training_loss.CONFIG, hidden_size=128, intermediate_size=384, num_hidden_layers=4, head_dim=64
+    training_loss.CONFIG, hidden_size=128, intermediate_size=384, head_dim=64
 )
 STEPS, BATCH, SEEDS, WARM_UP, RUN = 2000, 16, (0, 1, 2), 100, 50
+
+
+@dataclasses.dataclass
+class Steps:
+    """Steps that each take what the last one gave, since that was donated."""
+
+    compiled: jax.stages.Compiled
+    carried: tuple[Any, Any]
+    gradients: Any
+    # The profiler would jit anything that lacks these.
+    lower = trace = NotImplemented
+
+    def __call__(self) -> Any:
+        for _ in range(RUN):
+            self.carried = self.compiled(*self.carried, self.gradients)
+        return self.carried
+
+    def kernel_microseconds(self) -> float:
+        profile = profiler.Cupti(finalize=False).measure(self)
+        return statistics.median(1e3 * profile()[1] / RUN for _ in range(3))
 
 
 def prepare_step(name: str, tree: str, implementation: Any = "auto") -> runner.Timers:
@@ -48,15 +70,10 @@ def prepare_step(name: str, tree: str, implementation: Any = "auto") -> runner.T
     shapes = TREES[tree]
     gradients = [runner.normal(shape, i).astype(jnp.float32) for i, shape in enumerate(shapes)]
     params = jax.tree.map(jnp.zeros_like, gradients)
-    carried = [params, optimizer.init(params)]
+    carried = params, optimizer.init(params)
     with jq.implementation(implementation):
         compiled = jax.jit(step, donate_argnums=(0, 1)).lower(*carried, gradients).compile()
-
-    def run() -> Any:
-        for _ in range(RUN):
-            carried[:] = compiled(*carried, gradients)
-        return carried
-
+    run = Steps(compiled, carried, gradients)
     # Under a constant gradient, Adam moves each parameter by the learning rate on each step.
     moved = -run()[0][0] * jnp.sign(gradients[0]) / (1e-3 * RUN)
     assert abs(float(jnp.median(moved)) - 1) < 0.1
@@ -65,15 +82,16 @@ def prepare_step(name: str, tree: str, implementation: Any = "auto") -> runner.T
     peak = memory.argument_size_in_bytes + memory.temp_size_in_bytes
     peak += memory.output_size_in_bytes - memory.alias_size_in_bytes
     return {
-        "time": lambda: 1e6 * wall_seconds([run], 5)[0] / RUN,
-        "state": lambda: sum(leaf.nbytes for leaf in jax.tree.leaves(carried[1])) / count,
+        "clock": lambda: 1e6 * wall_seconds([run], 3)[0] / RUN,
+        "kernels": run.kernel_microseconds,
+        "state": lambda: sum(leaf.nbytes for leaf in jax.tree.leaves(run.carried[1])) / count,
         "peak": lambda: peak / count,
     }
 
 
-def prepare_training(name: str, b2: float = 0.999) -> runner.Timers:
+def prepare_training(name: str) -> runner.Timers:
     """For each seed, the held-out loss, and over all seeds the largest spike."""
-    optimizer = OPTIMIZERS[name](optax.warmup_cosine_decay_schedule(0, 2e-3, WARM_UP, STEPS), b2=b2)
+    optimizer = OPTIMIZERS[name](optax.warmup_cosine_decay_schedule(0, 2e-3, WARM_UP, STEPS))
 
     def train(key: jax.Array, batches: jax.Array, held_out: jax.Array) -> Any:
         model = training_loss.Llama(CONFIG, dtype=jnp.float32, scan=True, rngs=nnx.Rngs(key))
@@ -125,16 +143,20 @@ def main() -> None:
     steps, runs = dict(zip(cases, results, strict=False)), results[len(cases) :]
     rows = []
     for (name, tree, implementation), own in steps.items():
-        ratio = own["time"] / steps["optax.adamw", tree, "auto"]["time"]
-        figures = f"{own['time']:.0f}", f"{ratio:.2f}", f"{own['state']:.2f}", f"{own['peak']:.2f}"
+        baseline, figures = steps["optax.adamw", tree, "auto"], []
+        for way in ("kernels", "clock"):
+            figures += [f"{own[way]:.0f}", f"{own[way] / baseline[way]:.2f}"]
+        figures += [f"{own['state']:.2f}", f"{own['peak']:.2f}"]
         rows.append([tree, name + " on XLA" * (implementation == "xla"), *figures])
     runner.write(
         options.out / "optimizers.md",
         results[0],
-        f"A step over 67M float32 parameters with `apply_updates`, by the clock, in runs of {RUN}. "
-        "Memory is in bytes for each parameter. The peak is XLA's count, with parameters and "
-        "gradients.",
-        runner.table(["Parameters", "Optimizer", "Microseconds", "Ratio", "State", "Peak"], rows),
+        "A step over 67M float32 parameters with `apply_updates`, in microseconds. The clock adds "
+        "what the host takes to launch a step that does nothing else. Memory is in bytes for each "
+        "parameter, and the peak is XLA's count with parameters and gradients.",
+        runner.table(
+            ["Parameters", "Optimizer", "Kernels", "Ratio", "Clock", "Ratio", "State", "Peak"], rows
+        ),
         f"A Llama of {CONFIG.num_hidden_layers} layers and width {CONFIG.hidden_size}, trained "
         f"for {STEPS} steps on Python's help topics, without clipping, from three seeds. Losses "
         "are in nats per byte. A spike is a step's loss above the median of the 50 before it.",

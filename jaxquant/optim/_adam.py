@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import optax
 from jax.typing import ArrayLike, DTypeLike
 
-from jaxquant._backends import batching, moments
+from jaxquant._backends import moments
 from jaxquant._backends.moments import Place, Rates
 from jaxquant._backends.xla import moments as xla
 from jaxquant._core.types import PyTree
@@ -175,7 +175,7 @@ def _quantized_step(
             "optimizer's init on the parameters that are being trained."
         )
     dtype = jnp.result_type(gradient.dtype, mu.dtype, nu.dtype)
-    obstacle = meshes.why_not(meshes.mesh_of(gradient, mu), wanted)
+    mesh = meshes.mesh_of(gradient, mu)
 
     def step(shards: Shards, leaf: Leaf, scalars: _Scalars) -> Leaf:
         [gradient], state = leaf
@@ -187,7 +187,7 @@ def _quantized_step(
         inverse = 1 / (jnp.sqrt(second * scalars.second + scalars.eps_root) + scalars.eps)
         update = jnp.clip(first * scalars.first * inverse, -scalars.bound, scalars.bound)
         update += scalars.gradient * wide * inverse
-        new = _advance(wanted, obstacle, shards, scalars.rates, state, gradient, scalars.step)
+        new = _advance(wanted, mesh, shards, scalars.rates, state, gradient, scalars.step)
         return Leaf((update.astype(dtype),), new)
 
     leaf = Leaf((gradient,), (parts_of(mu), parts_of(nu)))
@@ -197,7 +197,7 @@ def _quantized_step(
 
 def _advance(
     wanted: Implementation,
-    obstacle: str | None,
+    mesh: jax.sharding.AbstractMesh,
     shards: Shards,
     rates: tuple[Rates, ...],
     state: xla.State,
@@ -221,10 +221,19 @@ def _advance(
     def on_kernel(*arguments: PyTree, interpret: bool) -> PyTree:
         def single(state: xla.State, x: jax.Array, scalars: PyTree) -> PyTree:
             rates, origin, count = scalars
-            return kernel.advance(rates, state, x, Place(origin, strides), count, interpret)
+            place, in_place = Place(origin, strides), not meshes.is_automatic(mesh)
+            return kernel.advance(rates, state, x, place, count, in_place, interpret)
 
-        return batching.unless_mapped(single, on_xla)(*arguments)
+        def mapped(_: int, batched: PyTree, *arguments: PyTree) -> PyTree:
+            axes = jax.tree.map(lambda is_batched: 0 if is_batched else None, tuple(batched))
+            new = jax.vmap(on_xla, axes)(*arguments)
+            return new, jax.tree.map(lambda _: True, new)
 
+        call: jax.custom_batching.custom_vmap = jax.custom_batching.custom_vmap(single)
+        call.def_vmap(mapped)
+        return call(*arguments)
+
+    obstacle = meshes.why_not(mesh, wanted)
     if shards.cut:
         obstacle = f"shards of shape {shards.local_shape} cut the blocks of the optimizer's state"
     obstacle = obstacle or kernel.why_not(state[0], gradient.dtype)

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import jaxquant as jq
+from jaxquant._backends.gpu import adam
 from tests.backends.modes import every_mode, exercise, lowered
 
 
@@ -36,6 +37,13 @@ def test_it_gives_xlas_bits_also_in_the_rows_that_fill_no_tile(mode, bits, shape
     compare(mode, bits, gradients(shape, jnp.dtype(dtype), 2))
 
 
+@every_mode
+def test_it_can_write_new_arrays_as_it_must_on_automatic_axes(mode, monkeypatch):
+    advance = adam.advance
+    monkeypatch.setattr(adam, "advance", lambda *args: advance(*args[:-2], False, args[-1]))
+    compare(mode, 8, gradients((65, 64), np.float32, 2))
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("bits", [8, 4])
 @pytest.mark.parametrize(
@@ -56,6 +64,12 @@ def compare(mode, bits, gradients):
             jax.tree.map(np.testing.assert_array_equal, state, expected)
 
     exercise(mode, check, lambda g: final_state(optimizer, g), gradients)
+
+
+@pytest.mark.slow
+def test_vmap_takes_xla():
+    run = jax.vmap(lambda g: final_state(jq.optim.adam(1e-3), g))
+    assert "mosaic_gpu" not in lowered(run, jnp.ones((2, 1, 32, 128)))
 
 
 def test_a_shape_without_a_kernel_is_refused_with_the_reason():

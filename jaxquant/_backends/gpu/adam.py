@@ -27,7 +27,6 @@ from jaxquant._backends.moments import Blocks, Coded, Levels, Place, Rates
 from jaxquant._backends.xla import moments as xla
 from jaxquant._core import packing
 from jaxquant._core.types import Shape
-from jaxquant._tensor.layout import Layout
 from jaxquant._tensor.parts import Parts
 
 _WARPS, _LANES = 4, 32
@@ -37,14 +36,15 @@ _PLANES = 4  # A 16-bit word holds one 4-bit code from each quarter of a span.
 _THREADS = {8: (8, 4), 4: (4, 2)}
 
 
-def _height(layout: Layout) -> int:
+def _height(bits: int) -> int:
     """The rows that one thread block takes."""
-    return _WARPS * _LANES // _THREADS[layout.format.bits][0]
+    return _WARPS * _LANES // _THREADS[bits][0]
 
 
 def why_not(moment: Parts, dtype: np.dtype) -> str | None:
     """The reason that the kernel does not take this moment and a gradient of `dtype`, if any."""
     size, count = math.prod(moment.shape), moment.scale.size
+    height = _height(moment.layout.format.bits)
     if device.target().capability < device.CARDS[0].capability:
         return device.why_no_card()
     if dtype.name not in FLOAT_ACTIVATIONS:
@@ -54,9 +54,9 @@ def why_not(moment: Parts, dtype: np.dtype) -> str | None:
             f"the optimizer's kernel needs equal blocks of one of {_BLOCKS}, as a last axis that "
             f"is a multiple of 64 gives, and shape {moment.shape} has blocks of {moment.block}"
         )
-    if count < _height(moment.layout) or size >= 2**31:
+    if count < height or size >= 2**31:
         return (
-            f"the optimizer's kernel takes at least {_height(moment.layout)} blocks and fewer "
+            f"the optimizer's kernel takes at least {height} blocks and fewer "
             f"than 2**31 elements, not shape {moment.shape}"
         )
     return None
@@ -68,33 +68,37 @@ def advance(
     gradient: jax.Array,
     place: Place,
     step: jax.Array,
+    in_place: bool,
     interpret: bool,
 ) -> xla.State:
-    """The moments after this gradient, for a shard that holds whole blocks."""
-    count, height = state[0].scale.size, _height(state[0].layout)
+    """The moments after this gradient, for a shard that holds whole blocks.
+
+    Writing `in_place` takes references, which `custom_partitioning` does not allow.
+    """
+    count, height = state[0].scale.size, _height(state[0].layout.format.bits)
     rows = tuple(xla.as_rows(parts, count) for parts in state)
-    refs = [(_as_ref(_as_words(own)), _as_ref(own.scale.reshape(count))) for own in rows]
-    levels = tuple(map(xla.levels_of, state))
-    weights, counters = jnp.stack(jax.tree.leaves(rates)), jnp.stack([place.origin, step])
-    launching.kernel(
-        functools.partial(_tile, levels, gradient.shape, place.strides, height),
+    arrays = [array for own in rows for array in (_as_words(own), own.scale.reshape(count))]
+    launch = launching.kernel(
+        functools.partial(_tile, tuple(map(xla.levels_of, state)), gradient.shape, place.strides),
         "adam",
         interpret,
+        out_type=() if in_place else tuple(jax.ShapeDtypeStruct(a.shape, a.dtype) for a in arrays),
         grid=(count // height,),
         grid_names=("tile",),
-    )(weights, counters, gradient.reshape(count, -1), refs)
-    rows = tuple(
-        dataclasses.replace(
-            own,
-            packed=lax.bitcast_convert_type(jax.freeze(words), jnp.uint8).reshape(count, -1),
-            scale=jax.freeze(scale).reshape(count, 1),
-        )
-        for own, (words, scale) in zip(rows, refs, strict=True)
     )
+    weights, counters = jnp.stack(jax.tree.leaves(rates)), jnp.stack([place.origin, step])
+    inputs = weights, counters, gradient.reshape(count, -1)
+    if in_place:
+        launch(*inputs, refs := list(map(_as_ref, arrays)))
+        results = list(map(jax.freeze, refs))
+    else:
+        results = launch(*inputs, arrays)
+    new = tuple(map(_from_words, rows, results[::2], results[1::2]))
     if left := count % height:
-        # XLA takes the rows that fill no tile, which the kernel has left as they were.
-        rows = xla.on_rows(xla.advancing(rates, step), rows, gradient, place, count - left, left)
-    return tuple(map(xla.from_rows, state, rows))
+        # XLA takes the rows that fill no tile. In place, the kernel has left them as they were.
+        tail = xla.advancing(rates, step), gradient, place, count - left, left
+        new = xla.on_rows(new if in_place else rows, new, *tail)
+    return tuple(map(xla.from_rows, state, new))
 
 
 def _as_ref(array: jax.Array) -> Ref:
@@ -115,17 +119,24 @@ def _as_words(rows: Parts) -> jax.Array:
     return lax.bitcast_convert_type(rows.packed.reshape(len(rows.packed), -1, 2), jnp.uint16)
 
 
+def _from_words(like: Parts, words: jax.Array, scale: jax.Array) -> Parts:
+    packed = lax.bitcast_convert_type(words, jnp.uint8).reshape(like.packed.shape)
+    return dataclasses.replace(like, packed=packed, scale=scale.reshape(like.scale.shape))
+
+
 def _tile(
     levels: tuple[Levels, ...],
     shape: Shape,
     strides: tuple[int, ...],
-    height: int,
     weights: Ref,
     counters: Ref,
     gradient: Ref,
-    state: list[tuple[Ref, Ref]],
+    state: list[Ref],
+    *results: Ref,
 ) -> None:
-    bits, first, run = levels[0].bits, lax.axis_index("tile") * height, gradient.shape[1]
+    """`state` has each moment's codes and then its scales. Without `results`, it is written."""
+    bits, height, run = levels[0].bits, _height(levels[0].bits), gradient.shape[1]
+    first, targets = lax.axis_index("tile") * height, results or state
     layout, rows = _layout(*_THREADS[bits]), pl.ds(first, height)
 
     def spread(each: jax.Array) -> jax.Array:
@@ -137,14 +148,14 @@ def _tile(
     values = load(gradient.at[rows], layout).astype(jnp.float32)
     old = tuple(
         Coded(_unpack(load(codes.at[rows], layout), bits), load(scale.at[rows], layout.reduce(1)))
-        for codes, scale in state
+        for codes, scale in zip(state[::2], state[1::2], strict=True)
     )
     starts = (index(0) + first.astype(jnp.uint32)) * np.uint32(run)
     position = Place(counters[0], strides).position_of_flat(starts, shape) + index(1)
     rates = Rates(weights[0], weights[1]), Rates(weights[2], weights[3])
     own = Blocks(lambda sizes: sizes.max(1), spread)
     new = moments.advance(levels, rates, old, values, position, counters[1], own)
-    for (codes, scale), coded in zip(state, new, strict=True):
+    for codes, scale, coded in zip(targets[::2], targets[1::2], new, strict=True):
         store(codes.at[rows], _pack(coded.codes, bits))
         store(scale.at[rows], coded.scale)
 

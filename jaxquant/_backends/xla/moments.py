@@ -97,22 +97,28 @@ def in_pieces(rewrite: Rewrite, state: State, x: jax.Array, place: Place) -> Sta
         return at_once(rewrite, state, x, place, blocks_of(state[0]))
 
     def piece(i: jax.Array, rows: State) -> State:
-        return on_rows(rewrite, rows, x, place, i * height, height)
+        return on_rows(rows, rows, rewrite, x, place, i * height, height)
 
     rows = tuple(as_rows(parts, count) for parts in state)
     return tuple(map(from_rows, state, lax.fori_loop(0, count // height, piece, rows)))
 
 
 def on_rows(
-    rewrite: Rewrite, rows: State, x: jax.Array, place: Place, first: jax.Array | int, count: int
+    rows: State,
+    into: State,
+    rewrite: Rewrite,
+    x: jax.Array,
+    place: Place,
+    first: jax.Array | int,
+    count: int,
 ) -> State:
-    """Rewrite `count` rows of the matrices from `as_rows`. `x` has the shard's own shape."""
+    """Rewrite `count` rows of matrices from `as_rows` into others. `x` has the shard's shape."""
     matrices = rows, x.reshape(rows[0].shape)
     old, values = jax.tree.map(lambda a: lax.dynamic_slice_in_dim(a, first, count), matrices)
     flat = jnp.arange(values.size, dtype=jnp.uint32).reshape(values.shape)
     flat += jnp.asarray(first, jnp.uint32) * values.shape[1]
     new = rewrite(old, values, place.position_of_flat(flat, x.shape), blocks_of(old[0]))
-    return jax.tree.map(lambda a, b: lax.dynamic_update_slice_in_dim(a, b, first, 0), rows, new)
+    return jax.tree.map(lambda a, b: lax.dynamic_update_slice_in_dim(a, b, first, 0), into, new)
 
 
 def row_count(parts: Parts) -> int | None:
