@@ -1,7 +1,7 @@
 """Fine-tunes a 4-bit Llama on a text with QLoRA: frozen codes under Flax's own LoRA adapters.
 
 It then folds the adapters in, and quantizes the result to 8 bits. An update is mostly smaller than
-half a 4-bit step, so rounding back to the old grid would erase much of what was learned.
+half a 4-bit step, so rounding back to the old grid erases most of it, as `--serve nf4` shows.
 
 python examples/qlora_llama.py
 python examples/qlora_llama.py --model path/to/checkpoint --recipe w4a16 --text book.txt
@@ -52,7 +52,8 @@ class Merged(NamedTuple):
     """The model with its adapters folded in."""
 
     logit_error: float  # Its logits' relative distance from the adapted model's.
-    held_out: dict[str, float]  # Its loss in floats, and under each recipe.
+    recipe: str
+    held_out: float  # Its loss once it is quantized by `recipe`.
 
 
 class Result(NamedTuple):
@@ -139,18 +140,15 @@ def mean_loss(model: Llama, windows: np.ndarray) -> float:
     return float(np.mean([loss(model, window[None]) for window in windows]))
 
 
-def merge(model: Llama, recipes: Sequence[str], held_out: np.ndarray) -> Merged:
-    """Folds the adapters in, and scores the result as it is and under each of `recipes`."""
+def merge(model: Llama, recipe: str, held_out: np.ndarray) -> Merged:
+    """Folds the adapters in, and scores the result under `recipe`."""
     progress("Merging")
     merged = jq.nnx.merge_lora(model)
     logits = nnx.jit(lambda model: model(held_out[:1, :-1]).astype(jnp.float32))
     expected = logits(model)
     error = jnp.linalg.norm(logits(merged) - expected) / jnp.linalg.norm(expected)
-    losses = {"floats": mean_loss(merged, held_out)}
-    for recipe in dict.fromkeys(recipes):
-        progress(f"Quantizing the merged model to {recipe}")
-        losses[recipe] = mean_loss(jq.nnx.quantize_model(merged, recipe), held_out)
-    return Merged(float(error), losses)
+    progress(f"Quantizing the merged model to {recipe}")
+    return Merged(float(error), recipe, mean_loss(jq.nnx.quantize_model(merged, recipe), held_out))
 
 
 def cut(
@@ -188,10 +186,9 @@ def fine_tune(args: argparse.Namespace) -> Result:
     model = load_model(args.model, dtype=command.default_dtype(), scan=True)
     if is_quantized(model):
         command.refuse_recipe(args)
-        recipe, served = "its own codes", [SERVED_RECIPE]
+        recipe = "its own codes"
     else:
         recipe = args.recipe or DEFAULT_RECIPE
-        served = [SERVED_RECIPE, recipe]
         progress(f"Quantizing to {recipe}")
         model = jq.nnx.quantize_model(model, recipe)
     frozen_bytes = true_bytes(model)
@@ -214,28 +211,21 @@ def fine_tune(args: argparse.Namespace) -> Result:
     shapes = [q.shape for q in quantized_weights(model)]
     kept = residuals(model, jnp.asarray(training[:1]), shapes)
     after, unchanged = measure(), fingerprint(model) == codes
-    return Result(before, after, unchanged, kept, merge(model, served, held_out))
+    return Result(before, after, unchanged, kept, merge(model, args.serve, held_out))
 
 
 def report(result: Result) -> str:
     before, after, codes_unchanged, kept, merged = result
-    gained = before.held_out - after.held_out
-    shipped = "".join(
-        f"\nMerged, in {name}: held-out loss {value:.3f}"
-        + (
-            f", which keeps {(before.held_out - value) / gained:.0%} of the gain"
-            if gained > 0
-            else ""
-        )
-        for name, value in merged.held_out.items()
-    )
+    gained, left = before.held_out - after.held_out, before.held_out - merged.held_out
+    share = f", which keeps {left / gained:.1%} of the gain" if gained > 0 else ""
     return (
         f"Training loss: {before.training:.3f} -> {after.training:.3f}\n"
         f"Held-out loss: {before.held_out:.3f} -> {after.held_out:.3f}\n"
         f"Codes, scales and offsets: {'unchanged' if codes_unchanged else 'CHANGED'}\n"
         f"Kept for the backward pass: {kept.nbytes:,} bytes, of which "
         f"{kept.float_weight_bytes:,} are float copies of weights\n"
-        f"Merging changes the logits by {merged.logit_error:.1e}{shipped}"
+        f"Merging changes the logits by {merged.logit_error:.1e}\n"
+        f"Held-out loss, merged and in {merged.recipe}: {merged.held_out:.3f}{share}"
     )
 
 
@@ -246,6 +236,13 @@ def parse_arguments(argv: Sequence[str] | None = None) -> argparse.Namespace:
         type=command.recipe_name,
         metavar="NAME",
         help=f"a named recipe for a float model's frozen weights (default: {DEFAULT_RECIPE})",
+    )
+    parser.add_argument(
+        "--serve",
+        type=command.recipe_name,
+        default=SERVED_RECIPE,
+        metavar="NAME",
+        help=f"a named recipe for the merged model (default: {SERVED_RECIPE})",
     )
     command.add_count(parser, "--rank", "the rank of the adapters", 8)
     command.add_count(parser, "--steps", "training steps, of one window each", 24)

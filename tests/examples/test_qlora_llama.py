@@ -17,7 +17,7 @@ def check(result):
     assert result.residuals.float_weight_bytes == 0 < result.residuals.nbytes
     assert result.merged.logit_error < 1e-5
     gained = result.before.held_out - result.after.held_out
-    assert result.before.held_out - result.merged.held_out["w8a16"] > 0.9 * gained
+    assert result.before.held_out - result.merged.held_out > 0.9 * gained
 
 
 @pytest.mark.slow
