@@ -31,7 +31,7 @@ import jaxquant as jq
 DEFAULT_RECIPE = "nf4"
 SERVED_RECIPE = "w8a16"
 HELD_OUT_WINDOWS = 4
-LEARNING_RATE = 5e-4
+LEARNING_RATE = 1e-3
 
 
 class Losses(NamedTuple):

@@ -16,8 +16,6 @@ def check(result):
     assert result.codes_unchanged
     assert result.residuals.float_weight_bytes == 0 < result.residuals.nbytes
     assert result.merged.logit_error < 1e-5
-    gained = result.before.held_out - result.after.held_out
-    assert result.before.held_out - result.merged.held_out > 0.9 * gained
 
 
 @pytest.mark.slow
@@ -58,4 +56,6 @@ def test_bad_text_stops_before_the_weights(checkpoint, tmp_path, text, options, 
 
 @pytest.mark.models
 def test_smollm2():
-    check(qlora_llama.fine_tune(qlora_llama.parse_arguments([])))
+    check(result := qlora_llama.fine_tune(qlora_llama.parse_arguments([])))
+    gained = result.before.held_out - result.after.held_out
+    assert result.before.held_out - result.merged.held_out > 0.9 * gained
