@@ -1,5 +1,8 @@
 """Fine-tunes a 4-bit Llama on a text with QLoRA: frozen codes under Flax's own LoRA adapters.
 
+It then folds the adapters in, and quantizes the result to 8 bits. An update is mostly smaller than
+half a 4-bit step, so rounding back to the old grid erases most of it, as `--serve nf4` shows.
+
 python examples/qlora_llama.py
 python examples/qlora_llama.py --model path/to/checkpoint --recipe w4a16 --text book.txt
 """
@@ -26,8 +29,9 @@ from tokenizers import CompiledTokenizer
 import jaxquant as jq
 
 DEFAULT_RECIPE = "nf4"
+SERVED_RECIPE = "w8a16"
 HELD_OUT_WINDOWS = 4
-LEARNING_RATE = 5e-4
+LEARNING_RATE = 1e-3
 
 
 class Losses(NamedTuple):
@@ -44,11 +48,20 @@ class Residuals(NamedTuple):
     float_weight_bytes: int
 
 
+class Merged(NamedTuple):
+    """The model with its adapters folded in."""
+
+    logit_error: float  # Its logits' relative distance from the adapted model's.
+    recipe: str
+    held_out: float  # Its loss once it is quantized by `recipe`.
+
+
 class Result(NamedTuple):
     before: Losses
     after: Losses
     codes_unchanged: bool
     residuals: Residuals
+    merged: Merged
 
 
 def add_adapters(model: Llama, rank: int, rngs: nnx.Rngs) -> None:
@@ -123,6 +136,21 @@ def _nbytes(arrays: Sequence[jax.ShapeDtypeStruct]) -> int:
     return sum(array.size * array.dtype.itemsize for array in arrays)
 
 
+def mean_loss(model: Llama, windows: np.ndarray) -> float:
+    return float(np.mean([loss(model, window[None]) for window in windows]))
+
+
+def merge(model: Llama, recipe: str, held_out: np.ndarray) -> Merged:
+    """Folds the adapters in, and scores the result under `recipe`."""
+    progress("Merging")
+    merged = jq.nnx.merge_lora(model)
+    logits = nnx.jit(lambda model: model(held_out[:1, :-1]).astype(jnp.float32))
+    expected = logits(model)
+    error = jnp.linalg.norm(logits(merged) - expected) / jnp.linalg.norm(expected)
+    progress(f"Quantizing the merged model to {recipe}")
+    return Merged(float(error), recipe, mean_loss(jq.nnx.quantize_model(merged, recipe), held_out))
+
+
 def cut(
     tokenizer: CompiledTokenizer, text: str, length: int, name: str
 ) -> tuple[np.ndarray, np.ndarray]:
@@ -172,9 +200,7 @@ def fine_tune(args: argparse.Namespace) -> Result:
     def measure() -> Losses:
         progress("Scoring")
         seen = training[: min(args.steps, HELD_OUT_WINDOWS)]
-        return Losses(
-            *(float(np.mean([loss(model, w[None]) for w in part])) for part in (seen, held_out))
-        )
+        return Losses(mean_loss(model, seen), mean_loss(model, held_out))
 
     before, codes = measure(), fingerprint(model)
     optimizer = nnx.Optimizer(model, optax.adam(LEARNING_RATE), wrt=nnx.LoRAParam)
@@ -184,17 +210,22 @@ def fine_tune(args: argparse.Namespace) -> Result:
 
     shapes = [q.shape for q in quantized_weights(model)]
     kept = residuals(model, jnp.asarray(training[:1]), shapes)
-    return Result(before, measure(), fingerprint(model) == codes, kept)
+    after, unchanged = measure(), fingerprint(model) == codes
+    return Result(before, after, unchanged, kept, merge(model, args.serve, held_out))
 
 
 def report(result: Result) -> str:
-    before, after, codes_unchanged, kept = result
+    before, after, codes_unchanged, kept, merged = result
+    gained, left = before.held_out - after.held_out, before.held_out - merged.held_out
+    share = f", which keeps {left / gained:.1%} of the gain" if gained > 0 else ""
     return (
         f"Training loss: {before.training:.3f} -> {after.training:.3f}\n"
         f"Held-out loss: {before.held_out:.3f} -> {after.held_out:.3f}\n"
         f"Codes, scales and offsets: {'unchanged' if codes_unchanged else 'CHANGED'}\n"
         f"Kept for the backward pass: {kept.nbytes:,} bytes, of which "
-        f"{kept.float_weight_bytes:,} are float copies of weights"
+        f"{kept.float_weight_bytes:,} are float copies of weights\n"
+        f"Merging changes the logits by {merged.logit_error:.1e}\n"
+        f"Held-out loss, merged and in {merged.recipe}: {merged.held_out:.3f}{share}"
     )
 
 
@@ -205,6 +236,13 @@ def parse_arguments(argv: Sequence[str] | None = None) -> argparse.Namespace:
         type=command.recipe_name,
         metavar="NAME",
         help=f"a named recipe for a float model's frozen weights (default: {DEFAULT_RECIPE})",
+    )
+    parser.add_argument(
+        "--serve",
+        type=command.recipe_name,
+        default=SERVED_RECIPE,
+        metavar="NAME",
+        help=f"a named recipe for the merged model (default: {SERVED_RECIPE})",
     )
     command.add_count(parser, "--rank", "the rank of the adapters", 8)
     command.add_count(parser, "--steps", "training steps, of one window each", 24)

@@ -10,11 +10,13 @@ from pathlib import Path
 import jax
 import numpy as np
 
+from jaxquant._core import path_names
 from jaxquant._core.types import Shape
 from jaxquant._files import manifest
 from jaxquant._files.tensor_file import TensorFile
 from jaxquant._ops.qtensor import QTensor
 from jaxquant.interop._building import Builder
+from jaxquant.interop._hf.activations import FloatInputs, Inputs
 from jaxquant.interop._hf.config import Config
 
 type Fetch = Callable[[Sequence[str]], Path]
@@ -81,6 +83,9 @@ class Shards:
     def read(self, name: str) -> np.ndarray:
         return self.files[name].read(name)
 
+    def optional(self, name: str) -> np.ndarray | None:
+        return self.read(name) if name in self else None
+
     def place(self, name: str) -> str:
         return f"{self.files[name].path}: tensor {name!r}"
 
@@ -95,11 +100,13 @@ class StoredWeight:
     Attributes:
         name: the weight's name in the float checkpoint.
         codes: the name of the tensor that holds its codes.
+        inputs: how its layer quantizes its inputs, if it does.
     """
 
     name: str
     codes: str
     build: Callable[[Builder], QTensor]
+    inputs: Inputs | FloatInputs | None = None
 
 
 def _find(fetch: Fetch) -> tuple[list[Path], dict[str, Path]]:
@@ -115,11 +122,12 @@ def _find(fetch: Fetch) -> tuple[list[Path], dict[str, Path]]:
             raise index.error("weight_map", "an object that gives each tensor a file in its folder")
         shards = sorted(set(places.values()))
         folder = fetch([glob.escape(shard) for shard in shards])
-        for name, shard in places.items():
-            if not (folder / shard).is_file():
-                raise FileNotFoundError(
-                    f"{folder} lacks {shard}, which holds tensor {name!r}. Download it again."
-                )
+        if missing := [shard for shard in shards if not (folder / shard).is_file()]:
+            name = next(name for name, shard in places.items() if shard in missing)
+            raise FileNotFoundError(
+                f"{folder} lacks {path_names.listed(missing)}, so that tensors such as {name!r} "
+                f"are missing. Download all {len(shards)} shards that its index lists."
+            )
         return [folder / shard for shard in shards], {n: folder / s for n, s in places.items()}
 
     # AutoGPTQ names its one file after the scheme.

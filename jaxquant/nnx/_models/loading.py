@@ -7,21 +7,21 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from flax import nnx
 
-from jaxquant._core import checks, path_names, usage
-from jaxquant._core.scheme import format_of
+from jaxquant._core import path_names, usage
 from jaxquant._core.types import ArrayInput, PyTree, Shape
 from jaxquant._layer import globs
 from jaxquant._layer.activation_range import Range
 from jaxquant._layer.globs import Rules
-from jaxquant._layer.recipe import Recipe, activation_scheme
+from jaxquant._layer.recipe import Recipe
 from jaxquant._ops.dequantization import dequantize
 from jaxquant._ops.qtensor import QTensor
 from jaxquant._pytree import placement
+from jaxquant._pytree.served_qtensor import as_served, range_for
 from jaxquant._pytree.slots import Path, Slot, Slots, is_abstract, is_array, is_empty
-from jaxquant._pytree.weight_states import ServedWeight, Weight
+from jaxquant._pytree.weight_states import ServedWeight, Weight, is_quantized, main_part, why_chosen
+from jaxquant._tensor.base import with_why
 from jaxquant.nnx._fusing import watchers
 from jaxquant.nnx._layers import hooks, kinds
 from jaxquant.nnx._layers.ranges import RunningRange
@@ -45,7 +45,7 @@ def load_weights[M: nnx.Module](
     """A copy of `model` that holds `weights`. A missing, unknown or misshapen one raises.
 
     A QTensor keeps its codes and scales, and makes its layer a quantized one. Floats are cast to
-    the model's dtypes, and everything is placed by the model's shardings.
+    the model's dtypes. Each weight goes from where it lies straight to the model's shards.
 
     Args:
         model: a real NNX model, or an abstract one from `nnx.eval_shape`; float or quantized.
@@ -53,8 +53,10 @@ def load_weights[M: nnx.Module](
         weights: a dict from path, such as "layers/0/q_proj/kernel", to QTensor or array in the
             model's own shape. It needs every parameter and BatchStat. One path does for a tie.
         recipe: rules as in `quantize_model`, which say how the layers of QTensors quantize their
-            inputs. Without one, a layer does as it did: a float layer leaves them float.
-        input_scales: for `static=True`, a dict from a weight's path to the scale of its input.
+            inputs. Without one, a layer follows the recipe that an imported weight carries, and
+            else does as it did: a float layer leaves them float.
+        input_scales: for `static=True`, a dict from a weight's path to the scale of its input. It
+            replaces any scale that the weight carries.
 
     Returns:
         A model with real values, in which each QTensor stands in a `Quantized` variable.
@@ -73,7 +75,8 @@ def load_weights[M: nnx.Module](
     with copy as model:
         slots = Slots(model)
         ours = _own_state(slots)
-        given = _match(slots, _flattened(weights), ours)
+        with_recipes = _match(slots, _flattened(weights), ours)
+        given = {slot: main_part(value) for slot, value in with_recipes.items()}
         # These go in first, since the new hooks take over what the model has.
         state = [slot for slot in given if id(slot.variable) in ours]
         for slot in state:
@@ -94,18 +97,25 @@ def load_weights[M: nnx.Module](
             old = parameter.state()
             if old is None and isinstance(slot.value, QTensor):
                 continue  # The model's own code multiplies by these codes.
-            wanted = rules[slot.name].recipe if slot.name in rules else getattr(old, "recipe", None)
+            carried = with_recipes[slot]
+            why = why_chosen(main_part(carried) if slot.name in rules else carried)
+            given[slot] = with_why(main_part(carried), why)
+            wanted = getattr(carried, "recipe", None) or getattr(old, "recipe", None)
+            wanted = rules[slot.name].recipe if slot.name in rules else wanted
             names = scales.keys() & parameter.paths if wanted and wanted.static else ()
             scale = next(iter([scales.pop(name) for name in sorted(names)]), None)
             with usage.named(parameter.name):
-                if wanted and wanted.static and scale is None:
+                inputs = _static_range(wanted, scale, carried)
+                if wanted and wanted.static and inputs is None:
                     _check_range(parameter, given[slot], state)
                 if parameter.layers and not parameter.owners and parameter.obstacle != SHARED:
-                    states[parameter] = _for_layers(parameter, given[slot], wanted, scale)
-                    given[slot] = states[parameter].codes
+                    weight = _for_layers(parameter, given[slot], wanted, inputs)
                 else:
                     parameter.layers = []
-                    states[parameter] = _for_methods(given[slot], old, wanted, scale)
+                    weight = _for_methods(given[slot], old, wanted, inputs)
+                # Codes that were laid out anew go to their shards before the next ones are made.
+                given[slot] = _fitted(weight.codes, slot.value, takes_codes=True)
+                states[parameter] = dataclasses.replace(weight, codes=given[slot])
         if scales:
             raise ValueError(
                 f"input_scales has {path_names.listed(scales)}, but those are no quantized weights "
@@ -133,8 +143,8 @@ def _flattened(weights: Mapping[Any, PyTree], above: Path = ()) -> dict[str, PyT
     for key, value in weights.items():
         path = above + (key if isinstance(key, tuple) else (key,))
         value = value.get_value() if isinstance(value, nnx.Variable) else value
-        is_nested = isinstance(value, Mapping)
-        own = _flattened(value, path) if is_nested else {path_names.joined(path): value}
+        own = {path_names.joined(path): as_served(value)}
+        own = _flattened(value, path) if isinstance(value, Mapping) else own
         if twice := flat.keys() & own.keys():
             raise ValueError(f"weights has {path_names.listed(sorted(twice))} twice. Remove one.")
         flat.update(own)
@@ -200,7 +210,7 @@ def _check_rules(rules: dict[str, globs.Rule], quantized: Iterable[Parameter]) -
 
 
 def _checked(value: PyTree, like: PyTree) -> PyTree:
-    if not isinstance(value, QTensor) and not is_array(value):
+    if not is_quantized(value) and not is_array(value):
         raise TypeError(f"it must be a QTensor or an array, got {type(value).__name__}.")
     if is_abstract(value):
         raise TypeError("it is abstract, and has no values to load.")
@@ -233,7 +243,8 @@ def _fitted(value: PyTree, like: PyTree, takes_codes: bool) -> PyTree:
                 f"it has dtype {value.dtype}, and the model needs {dtype}. Cast it, or use "
                 "QTensor.from_codes if it holds codes."
             )
-        value = value.astype(dtype) if isinstance(value, QTensor) else placement.cast(value, dtype)
+        with placement.beside(value) as own:
+            value = own.astype(dtype) if isinstance(own, QTensor) else placement.cast(own, dtype)
     return placement.place(value, like)
 
 
@@ -242,6 +253,13 @@ def _seed(slot: Slot, slots: Slots) -> jax.Array:
     if not jnp.issubdtype(like.dtype, jax.dtypes.prng_key):
         return jnp.zeros(like.shape, like.dtype)
     return jax.random.split(jax.random.key(slots.slots.index(slot), dtype=like.dtype), like.shape)
+
+
+def _static_range(wanted: Recipe | None, scale: ArrayInput | None, carried: Weight) -> Range | None:
+    """The range that gives the user's `scale`, or else the one that the weight carries."""
+    if wanted is None or not wanted.static:
+        return None
+    return getattr(carried, "inputs", None) if scale is None else range_for(scale, wanted)
 
 
 def _check_range(parameter: Parameter, q: QTensor, loaded: list[Slot]) -> None:
@@ -271,31 +289,34 @@ def _check_range(parameter: Parameter, q: QTensor, loaded: list[Slot]) -> None:
 
 
 def _for_layers(
-    parameter: Parameter, q: QTensor, wanted: Recipe | None, scale: ArrayInput | None
+    parameter: Parameter, q: QTensor, wanted: Recipe | None, inputs: Range | None
 ) -> ServedWeight:
     """The state with `q` laid out as the layers' kernels read it. The layers get any new range."""
     if parameter.obstacle and not isinstance(parameter.variable, Quantized):
         raise ValueError(f"{parameter.obstacle}. Pass jq.dequantize of it.")
     plan = parameter.plan(Recipe(q.scheme.format))
     stack = plan.stack_of(q)
-    q = fitting.laid_out(q, plan)
-    weight = ServedWeight.of(q, fitting.recipe_for(q, plan, wanted))
-    if scale is not None:
-        parameter.hook(weight.recipe, True, _range(scale, weight.recipe, stack), fixed=True)
+    with placement.beside(q) as q:
+        q = with_why(fitting.laid_out(q, plan), why_chosen(q))
+    recipe = fitting.recipe_for(q, plan, wanted)
+    weight = ServedWeight.of(q, dataclasses.replace(recipe, _why=why_chosen(q) or recipe._why))
+    if inputs is not None:
+        parameter.hook(weight.recipe, True, _per_layer(inputs, stack), fixed=True)
     return weight
 
 
 def _for_methods(
-    q: QTensor, old: Weight | None, wanted: Recipe | None, scale: ArrayInput | None
+    q: QTensor, old: Weight | None, wanted: Recipe | None, inputs: Range | None
 ) -> ServedWeight:
     """The state of a parameter that the model's own methods multiply by."""
     if q.ndim < 2:
         raise TypeError(_NO_WEIGHT)
     recipe = wanted or Recipe(q.scheme.format)
-    inputs = getattr(old, "inputs", None) if recipe.static else None
-    if scale is not None:
-        layers = q.shape[: np.asarray(scale).size > 1]
-        inputs = _range(scale, recipe, layers + (1,) * (q.ndim - len(layers)))
+    if inputs is None:
+        inputs = getattr(old, "inputs", None) if recipe.static else None
+    elif inputs.low.ndim != q.ndim or any(n > 1 for n in inputs.low.shape[-2:]):
+        layers = q.shape[: inputs.low.size > 1]
+        inputs = _per_layer(inputs, layers + (1,) * (q.ndim - len(layers)))
     return ServedWeight.of(q, recipe, inputs)
 
 
@@ -308,11 +329,10 @@ def _check_mask(weight: Parameter) -> None:
         )
 
 
-def _range(scale: ArrayInput, recipe: Recipe, stack: Shape) -> Range:
-    """The range that gives `scale`."""
-    scale = np.asarray(checks.as_real_array("its input scale", scale), np.float32)
-    if scale.size not in (1, math.prod(stack)) or not (np.isfinite(scale) & (scale > 0)).all():
-        raise ValueError(f"its input scale must be one positive number per layer, got {scale}.")
-    largest = np.float32(format_of(activation_scheme(recipe, (), ())).largest)
-    high = np.resize(scale, stack) * largest
-    return Range(jnp.zeros(stack, jnp.float32), jnp.asarray(high), None)
+def _per_layer(inputs: Range, stack: Shape) -> Range:
+    """The range in the shape `stack`. It has one entry for each layer, or one for all."""
+    if inputs.low.size not in (1, math.prod(stack)):
+        raise ValueError(
+            f"its input scale must be one positive number per layer, got {inputs.low.size} numbers."
+        )
+    return jax.tree.map(lambda end: jnp.resize(end, stack), inputs)
