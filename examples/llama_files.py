@@ -4,6 +4,8 @@ import contextlib
 import datetime
 import json
 import os
+import shutil
+import tempfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -13,6 +15,14 @@ import numpy as np
 import tokenizers
 
 import jaxquant as jq
+
+_BESIDE_WEIGHTS = (
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "chat_template.jinja",
+    "generation_config.json",
+)
 
 
 class CheckpointError(ValueError):
@@ -75,12 +85,18 @@ def stop_tokens(source: str | os.PathLike[str]) -> set[int]:
     return {int(token) for ids in found if ids is not None for token in np.ravel(ids)}
 
 
-def chat_prompt(source: str | os.PathLike[str], text: str) -> list[int]:
-    """The tokens of `text` as a user's turn, or as a text to continue if there is no template."""
+def chat_settings(source: str | os.PathLike[str]) -> dict[str, Any]:
+    """The tokenizer's config, with any "chat_template", which may have a file of its own."""
     folder = fetch(source, ["tokenizer_config.json", "chat_template.jinja"])
     settings = read_json(folder / "tokenizer_config.json", optional=True)
     file = folder / "chat_template.jinja"
-    if template := file.read_text("utf-8") if file.is_file() else settings.get("chat_template"):
+    return settings | ({"chat_template": file.read_text("utf-8")} if file.is_file() else {})
+
+
+def chat_prompt(source: str | os.PathLike[str], text: str) -> list[int]:
+    """The tokens of `text` as a user's turn, or as a text to continue if there is no template."""
+    settings = chat_settings(source)
+    if template := settings.get("chat_template"):
         # A template is downloaded code, so it runs in a sandbox.
         sandbox = jinja2.sandbox.SandboxedEnvironment(trim_blocks=True, lstrip_blocks=True)
         special = {k: v.get("content") if isinstance(v, dict) else v for k, v in settings.items()}
@@ -92,3 +108,14 @@ def chat_prompt(source: str | os.PathLike[str], text: str) -> list[int]:
                 strftime_now=datetime.datetime.now().strftime,
             )
     return load_tokenizer(source).encode(text, add_special_tokens=not template).ids
+
+
+def copy_tokenizer(source: str | os.PathLike[str], folder: Path) -> None:
+    """Copies the tokenizer's files and the generation settings, which no quantization changes."""
+    origin = fetch(source, _BESIDE_WEIGHTS)
+    with reading():
+        for name in _BESIDE_WEIGHTS:
+            if (origin / name).is_file():
+                # The copy appears whole, so a full disk does not cut an earlier one short.
+                with tempfile.TemporaryDirectory(prefix=".", dir=folder) as drafts:
+                    os.replace(shutil.copyfile(origin / name, Path(drafts, name)), folder / name)

@@ -1,12 +1,15 @@
-"""A Llama's GGUF file in Hugging Face's terms: its config and its tensors."""
+"""Between a Llama's GGUF file and Hugging Face's terms: its config, tokenizer and tensors."""
 
+import collections
 import os
 import re
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from llama_files import reading
+from llama import Block, Config, Llama, Rope
+from llama_files import CheckpointError, chat_settings, fetch, load_tokenizer, read_json, reading
 
 import jaxquant as jq
 
@@ -31,6 +34,18 @@ _LAYER_MODULES = {
     **{f"attn_{name}": f"self_attn.{name}_proj" for name in "qkv"},
     **{f"ffn_{name}": f"mlp.{name}_proj" for name in ("gate", "up", "down")},
 }
+# llama.cpp knows each way to split a text by a name. These are the steps of some of them.
+_LLAMA_3_WORDS = (
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*"
+    r"|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
+_BYTES = {"type": "ByteLevel", "add_prefix_space": False}
+_SPLITTERS: dict[str, list[dict[str, Any]]] = {
+    "gpt-2": [_BYTES | {"use_regex": True}],
+    "smollm": [{"type": "Digits", "individual_digits": True}, _BYTES | {"use_regex": True}],
+    "llama-bpe": [{"pattern": {"Regex": _LLAMA_3_WORDS}}, _BYTES | {"use_regex": False}],
+}
+_NORMAL, _CONTROL, _USER_DEFINED, _UNUSED = 1, 3, 4, 5  # These are GGUF's kinds of token.
 
 
 def is_gguf(source: str | os.PathLike[str]) -> bool:
@@ -77,3 +92,88 @@ def read_tensors(path: str | os.PathLike[str], head_dim: int, **options: Any) ->
                 tensor = tensor[rows.swapaxes(1, 2).ravel()]
         tensors[f"{_MODULES.get(module, module)}.{leaf}"] = tensor
     return tensors
+
+
+def tensors_of(model: Llama) -> Mapping[str, Any]:
+    """The model's weights under the names, and with the order of rows, that llama.cpp expects."""
+    config = model.config
+    modules = {ours.removeprefix("model."): theirs for theirs, ours in _MODULES.items()}
+    layer_modules = {ours: theirs for theirs, ours in _LAYER_MODULES.items()}
+
+    def rename(name: str) -> str:
+        module, _, leaf = name.rpartition(".")
+        if layer := re.fullmatch(r"layers\.(\d+)\.(.+)", module):
+            return f"blk.{layer[1]}.{layer_modules[layer[2]]}.{leaf}"
+        return f"{modules[module]}.{leaf}"
+
+    stacked = ["layers"] if isinstance(model.layers, Block) else []
+    weights = jq.interop.state_dict(model, rename=rename, stacked=stacked)
+    changed: dict[str, Any] = {}
+    for name in weights:
+        tensor = weights[name]
+        if tensor.ndim == 1:  # llama.cpp takes norms and biases only in float32.
+            changed[name] = tensor = tensor.astype(np.float32)
+        if re.search(r"\.attn_[qk]\.", name):
+            rows = np.arange(len(tensor)).reshape(-1, 2, config.head_dim // 2)
+            changed[name] = tensor[rows.swapaxes(1, 2).ravel()]
+    if config.rope != (plain := Rope(config.rope.theta)):
+        slowing = plain.frequencies(config.head_dim) / config.rope.frequencies(config.head_dim)
+        changed[ROPE_FACTORS] = slowing.astype(np.float32)
+    return collections.ChainMap(changed, weights)  # type: ignore[arg-type]
+
+
+def metadata_of(source: str | os.PathLike[str], config: Config) -> dict[str, Any]:
+    """The sizes in `config`, and the tokenizer of the Hugging Face checkpoint `source`."""
+    sizes = vars(config) | {"rope_theta": float(config.rope.theta)}
+    return {
+        "general.architecture": "llama",
+        "general.quantization_version": 2,
+        **{f"llama.{name}": sizes[key] for key, name in _SIZES.items()},
+        "llama.attention.value_length": config.head_dim,
+        "llama.rope.dimension_count": config.head_dim,
+        **_tokenizer(source, config.vocab_size),
+    }
+
+
+def _tokenizer(source: str | os.PathLike[str], size: int) -> dict[str, Any]:
+    folder = fetch(source, ["tokenizer.json", "config.json"])
+    tokenizer, settings = read_json(folder / "tokenizer.json"), read_json(folder / "config.json")
+    splitter = _splitter(source, tokenizer)
+    tokens, kinds = [f"[PAD{index}]" for index in range(size)], [_UNUSED] * size
+    for token, index in tokenizer["model"]["vocab"].items():
+        tokens[index], kinds[index] = token, _NORMAL
+    for added in tokenizer.get("added_tokens", ()):
+        tokens[added["id"]] = added["content"]
+        kinds[added["id"]] = _CONTROL if added["special"] else _USER_DEFINED
+    merges = tokenizer["model"]["merges"]
+    keys = {
+        "model": "gpt2",
+        "pre": splitter,
+        "tokens": tokens,
+        "token_type": kinds,
+        "merges": [pair if isinstance(pair, str) else " ".join(pair) for pair in merges],
+        "add_bos_token": bool(load_tokenizer(source).encode("").ids),
+    }
+    for name in ("bos_token_id", "eos_token_id"):
+        if settings.get(name) is not None:
+            keys[name] = int(np.ravel(settings[name])[0])
+    metadata = {f"tokenizer.ggml.{key}": value for key, value in keys.items()}
+    template = chat_settings(source).get("chat_template")
+    return metadata | ({"tokenizer.chat_template": template} if template else {})
+
+
+def _splitter(source: str | os.PathLike[str], tokenizer: Mapping[str, Any]) -> str:
+    """llama.cpp's name for the way that this byte-level BPE splits a text."""
+    splitter = tokenizer.get("pre_tokenizer") or {}
+    steps = [{"use_regex": True} | step for step in splitter.get("pretokenizers", [splitter])]
+    if tokenizer["model"].get("type") == "BPE" and not tokenizer.get("normalizer"):
+        for name, known in _SPLITTERS.items():
+            if len(known) == len(steps) and all(
+                k.items() <= s.items() for k, s in zip(known, steps, strict=True)
+            ):
+                return name
+    raise CheckpointError(
+        f"The tokenizer of {source} is not of a kind that this example writes to GGUF, which are "
+        "those of GPT-2, SmolLM and Llama 3. Export to a folder, or call jq.interop.save_gguf with "
+        "the gguf_metadata of any GGUF file of this model."
+    )
