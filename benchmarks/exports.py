@@ -63,7 +63,7 @@ def in_llama_cpp(program: str, file: Path, tokens: np.ndarray) -> np.ndarray:
     _run([program, "-m", file, "-f", text, "--no-escape", "-o", result, "-c", "2048", "-t", "1"])
     found = jq.interop.load_gguf(result)
     np.testing.assert_array_equal(found["tokens"], tokens[0])
-    return np.asarray(found["logits"])[None]
+    return np.asarray(found["logits"]).reshape(1, tokens.size, -1)  # It names its axes in reverse.
 
 
 def _run(command: list[str | Path]) -> None:

@@ -26,7 +26,12 @@ WINDOW = 512
 READS_NO_DATA = ("rtn", "search", "hqq")
 
 
-def gguf_rules(name: str, method: str, tied: bool) -> dict[str, jq.Recipe]:
+def end_globs(tied: bool) -> list[str]:
+    """The paths of the table, and of any output layer that is not the table itself."""
+    return ["embed_tokens/*"] if tied else ["embed_tokens/*", "lm_head/*"]
+
+
+def gguf_rules(name: str, method: str, tied: bool) -> dict[str, jq.Recipe | None]:
     """The layers get the type `name`, and the table and the output layer get Q8_0."""
     if name.upper() not in GGUF_BITS:
         raise CheckpointError(f"For a GGUF file, --recipe is one of {', '.join(GGUF_BITS)}.")
@@ -34,8 +39,8 @@ def gguf_rules(name: str, method: str, tied: bool) -> dict[str, jq.Recipe]:
     def recipe(bits: int, method: str) -> jq.Recipe:
         return jq.Recipe(f"int{bits}", group=32, scale_dtype="float16", method=method)
 
-    ends = ["embed_tokens/*"] if tied else ["embed_tokens/*", "lm_head/*"]
-    return dict.fromkeys(ends, recipe(8, "rtn")) | {"**": recipe(GGUF_BITS[name.upper()], method)}
+    ends = dict.fromkeys(end_globs(tied), recipe(8, "rtn"))
+    return ends | {"**": recipe(GGUF_BITS[name.upper()], method)}
 
 
 def windows(args: argparse.Namespace, vocab_size: int, longest: int) -> list[np.ndarray]:
@@ -70,6 +75,9 @@ def export(args: argparse.Namespace) -> Llama:
         else:
             settings = read_json(fetch(args.model, ["config.json"]) / "config.json")
             rules = {"*": jq.Recipe.named(args.recipe or "w4a16", method=args.method)}
+    if args.float_table:
+        ends = dict.fromkeys(end_globs(config.tie_word_embeddings))
+        rules = ends | {glob: recipe for glob, recipe in rules.items() if glob not in ends}
     data = None
     if args.method not in READS_NO_DATA:
         data = windows(args, config.vocab_size, config.max_position_embeddings)
@@ -114,6 +122,11 @@ def parse_arguments(argv: Sequence[str] | None = None) -> argparse.Namespace:
         default="gptq",
         metavar="NAME",
         help="how codes are chosen (default: %(default)s)",
+    )
+    parser.add_argument(
+        "--float-table",
+        action="store_true",
+        help="keep the table and the output layer float, which vLLM needs",
     )
     command.add_count(parser, "--tokens", "tokens to calibrate on", 4096)
     return parser.parse_args(argv)

@@ -96,12 +96,16 @@ def _pattern(layer: str) -> str:
 
 
 def _targets(layers: Collection[str], counts: Mapping[str, int]) -> list[str]:
-    """Name just these `layers`. `counts` says how many of all layers have each pattern."""
+    """Name just these `layers`. `counts` says how many of all layers have each pattern.
+
+    vLLM translates names to its own, and leaves patterns as they are. So only experts get a
+    pattern, since readers compare each of those thousands with each target.
+    """
     alike = collections.defaultdict(list)
     for layer in layers:
         alike[_pattern(layer)].append(layer)
-    return [
-        target
-        for pattern, own in alike.items()
-        for target in ([f"re:^{pattern}$"] if len(own) == counts[pattern] > 1 else own)
-    ]
+    targets = []
+    for pattern, own in alike.items():
+        are_experts = pattern.count(r"\d+") > 1 and len(own) == counts[pattern]
+        targets += [f"re:^{pattern}$"] if are_experts else own
+    return targets

@@ -46,7 +46,7 @@ class Layer:
     group: Record
 
 
-def encode(q: QTensor) -> Layer:
+def encode(q: QTensor, is_table: bool) -> Layer:
     """Return the layer that holds `q` unchanged, or raise with a recipe that fits."""
     if q.ndim != 2 or not q.size:
         raise ValueError(
@@ -61,7 +61,7 @@ def encode(q: QTensor) -> Layer:
     if not (fmt.name in (_FP8, _FP4) or (fmt.kind == "integer" and fmt.bits <= 8)):
         raise _refusal(q, f"{fmt.name} codes")
     inputs, input_tensors = _inputs(q)
-    layer = _integers(q, inputs) if fmt.kind == "integer" else _floats(q, inputs)
+    layer = _integers(q, inputs, is_table) if fmt.kind == "integer" else _floats(q, inputs)
     layer.tensors |= input_tensors
     layer.group["input_activations"] = inputs
     return layer
@@ -143,15 +143,14 @@ def _plain_scale(q: QTensor) -> Piecewise:
     return Piecewise.of(_for_each_block(q, stored))
 
 
-def _integers(q: QTensor, inputs: Record | None) -> Layer:
+def _integers(q: QTensor, inputs: Record | None, is_table: bool) -> Layer:
     fmt, strategy = format_of(q.scheme), _strategy(q)
     half = 2 ** (fmt.bits - 1)
     # The format's codes are signed. Unsigned ones move down by half their range, with their offset.
     shift = 0 if fmt.signed else half
     tensors = {"weight_scale": _plain_scale(q)}
-    is_packed = not (
-        fmt.bits == 8 and inputs and (inputs["type"], inputs["num_bits"]) == ("int", 8)
-    )
+    is_w8a8 = fmt.bits == 8 and inputs and (inputs["type"], inputs["num_bits"]) == ("int", 8)
+    is_packed = not is_w8a8 and not is_table  # Transformers cannot load a packed table.
 
     zero = None
     if q.offset is not None:
@@ -179,7 +178,7 @@ def _integers(q: QTensor, inputs: Record | None) -> Layer:
         tensors["weight_shape"] = Piecewise.of(np.array(q.shape, np.int64))
     else:
         tensors["weight"] = Piecewise(q.shape, np.dtype(np.int8), pieces())
-    name = "pack-quantized" if is_packed else "int-quantized"
+    name = "pack-quantized" if is_packed else "int-quantized" if is_w8a8 else "naive-quantized"
     return Layer(tensors, {"format": name, "weights": _settings(fmt, zero is None) | strategy})
 
 

@@ -29,6 +29,7 @@ _CONFIG, _SINGLE, _INDEX = "config.json", "model.safetensors", "model.safetensor
 _REPLACED = re.compile(
     r"(quant_|quantize_|hf_quant_)?config\.json|model(-\d+-of-\d+)?\.safetensors(\.index\.json)?"
 )
+_TABLE = re.compile(r"(embed|wte|wpe)[^.]*\.weight$")  # A checkpoint does not record classes.
 _KINDS = {dtype: kind for kind, dtype in DTYPES.items()}
 
 
@@ -127,7 +128,7 @@ def _encode(name: str, value: object) -> tuple[dict[str, Piecewise], Record | No
                 'compressed-tensors quantizes only tensors that are named "<layer>.weight". Rename '
                 "it, as jq.interop.state_dict does, or keep it float."
             )
-        layer = layer_writing.encode(weight)
+        layer = layer_writing.encode(weight, is_table=bool(_TABLE.search(name)))
     return {name.removesuffix("weight") + end: t for end, t in layer.tensors.items()}, layer.group
 
 
