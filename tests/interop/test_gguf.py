@@ -11,6 +11,7 @@ import jaxquant as jq
 from tests.interop.files import FIXTURES, HALVES, TYPES, assert_matches, random_blocks, write_gguf
 
 SHAPE = (4, 512)
+needs_fp4 = pytest.mark.skipif(not hasattr(TYPES, "NVFP4"), reason="This gguf predates NVFP4.")
 
 
 @pytest.mark.parametrize("kind", HALVES)
@@ -38,6 +39,56 @@ def test_weights_that_the_library_quantized(tmp_path, kind, size):
     data = gguf.quantize(weight, TYPES[kind])
     q = jq.interop.load_gguf(write_gguf(tmp_path / "m.gguf", {"w": (kind, data)}))["w"]
     assert_matches(q, gguf.dequantize(data, TYPES[kind]))
+
+
+@pytest.mark.parametrize("kind", [pytest.param("MXFP4", marks=needs_fp4), "TQ1_0", "TQ2_0"])
+def test_small_floats_and_ternary_weights_are_exact(tmp_path, kind):
+    weight = np.random.default_rng(0).normal(size=SHAPE).astype(np.float32)
+    weight[0, :256] = 0
+    data = gguf.quantize(weight, TYPES[kind])
+    path = write_gguf(tmp_path / "m.gguf", {"w": (kind, data)})
+    for widen in (False, True):
+        q = jq.interop.load_gguf(path, widen=widen)["w"]
+        np.testing.assert_array_equal(jq.dequantize(q), gguf.dequantize(data, TYPES[kind]))
+
+
+def nvfp4_blocks(shape):
+    """Any bytes at all, but for the one scale that llama.cpp never writes and e4m3 cannot hold."""
+    size = *shape[:-1], shape[-1] // 64 * 36
+    data = np.random.default_rng(0).integers(255, size=size, dtype=np.uint8)
+    data[..., :2] = 0x7F, 0
+    return data
+
+
+@needs_fp4
+@pytest.mark.parametrize(
+    ("shape", "factor"), [(SHAPE, None), (SHAPE, [0.25]), ((3, *SHAPE), [0.5, 2, 8])]
+)
+def test_nvfp4_takes_its_factor_along(tmp_path, shape, factor):
+    tensors = {"up.weight": ("NVFP4", data := nvfp4_blocks(shape))}
+    expected = gguf.dequantize(data, TYPES.NVFP4)
+    if factor:
+        tensors["up.scale"] = np.float32(factor)
+        expected = expected * np.float32(factor).reshape(*shape[:-2], 1, 1)
+    path = write_gguf(tmp_path / "m.gguf", tensors)
+    for keep in (None, lambda name: name.endswith(".weight")):
+        [q] = jq.interop.load_gguf(path, keep=keep).values()
+        np.testing.assert_array_equal(jq.dequantize(q), expected)
+
+
+@needs_fp4
+@pytest.mark.parametrize(
+    ("tensors", "message"),
+    [
+        ({"w": ("TQ2_0", np.full((1, 66), 3, np.uint8))}, "has the code 2"),
+        ({"w": ("MXFP4", np.full((1, 17), 255, np.uint8))}, "must be finite"),
+        ({"w": ("NVFP4", nvfp4_blocks(SHAPE)), "w.scale": np.ones(4, "f4")}, "one for each expert"),
+        ({"w": ("NVFP4", nvfp4_blocks(SHAPE)), "w.scale": np.float32([np.nan])}, "must be finite"),
+    ],
+)
+def test_values_that_no_writer_gives(tmp_path, tensors, message):
+    with pytest.raises(ValueError, match=rf"m\.gguf: tensor 'w': .*{message}"):
+        jq.interop.load_gguf(write_gguf(tmp_path / "m.gguf", tensors))
 
 
 def test_codes_and_scales_are_the_files_own(tmp_path):
@@ -186,10 +237,13 @@ def test_other_files(path):
         jq.interop.load_gguf(path.parent / "nope.gguf")
 
 
-def test_an_unsupported_type(tmp_path):
-    data = gguf.quantize(np.ones(SHAPE, "f4"), TYPES.TQ2_0)
-    path = write_gguf(tmp_path / "m.gguf", {"w": ("TQ2_0", data), "b": np.ones(2, "f4")})
-    with pytest.raises(ValueError, match=r"m\.gguf: tensor 'w' has the unsupported type TQ2_0"):
+@pytest.mark.parametrize(
+    ("kind", "what"), [("IQ2_XS", "table of vectors"), ("Q8_K", "activations")]
+)
+def test_an_unsupported_type(tmp_path, kind, what):
+    data = np.zeros(gguf.quant_shape_to_byte_shape(SHAPE, TYPES[kind]), np.uint8)
+    path = write_gguf(tmp_path / "m.gguf", {"w": (kind, data), "b": np.ones(2, "f4")})
+    with pytest.raises(ValueError, match=rf"m\.gguf: tensor 'w' .* type {kind}, .*{what}"):
         jq.interop.load_gguf(path)
     assert list(jq.interop.load_gguf(path, keep=lambda name: name != "w")) == ["b"]
 

@@ -7,6 +7,7 @@ It returns the codes, the scales and any offsets, again with a row for each bloc
 import functools
 from collections.abc import Callable
 
+import jax.numpy as jnp
 import numpy as np
 
 from jaxquant._core.scheme import Scheme
@@ -104,6 +105,34 @@ def _iq4_xs(blocks: np.ndarray) -> Decoded:
     return _planes(blocks[:, 8:], 4, 16), _times(_float16(blocks, 0), signed_codes(steps, 6))
 
 
+def _mxfp4(blocks: np.ndarray) -> Decoded:
+    return _planes(blocks[:, 1:], 4, 16), blocks[:, :1].view(jnp.float8_e8m0fnu)
+
+
+def _nvfp4(blocks: np.ndarray) -> Decoded:
+    # llama.cpp ignores a scale's sign, and reads the bits of NaN as zero.
+    scale = np.where(blocks[:, :4] == 0x7F, 0, blocks[:, :4] & 0x7F)
+    return _planes(blocks[:, 4:], 4, 8), scale.view(jnp.float8_e4m3fn)
+
+
+def _trits(data: np.ndarray, count: int) -> np.ndarray:
+    """Read each byte as a fraction of 256. Give all first digits in base 3, then the next."""
+    shifted = [data * np.uint8(3**place) for place in range(count)]  # Earlier digits overflow.
+    return (np.hstack(shifted).astype(np.uint16) * 3 >> 8).astype(np.int8)
+
+
+def _tq1_0(blocks: np.ndarray) -> Decoded:
+    runs = _trits(blocks[:, :32], 5), _trits(blocks[:, 32:48], 5), _trits(blocks[:, 48:52], 4)
+    return np.hstack(runs) - 1, _float16(blocks, 52)
+
+
+def _tq2_0(blocks: np.ndarray) -> Decoded:
+    fields = _planes(blocks[:, :64], 2, 32)
+    if (fields == 3).any():
+        raise ValueError("it has the code 2, and TQ2_0 has only -1, 0 and 1: the file is damaged.")
+    return fields.view(np.int8) - 1, _float16(blocks, 64)
+
+
 QUANTIZED: dict[str, tuple[Scheme, Callable[[np.ndarray], Decoded]]] = {
     "Q4_0": (Scheme("int4", (32,)), _q4_0),
     "Q4_1": (Scheme("uint4", (32,)), _q4_1),
@@ -118,4 +147,18 @@ QUANTIZED: dict[str, tuple[Scheme, Callable[[np.ndarray], Decoded]]] = {
     # llama.cpp falls back on IQ4_NL in a Q2_K or Q3_K file, for rows that 256 does not divide.
     "IQ4_NL": (Scheme(_NONLINEAR, (32,)), _iq4_nl),
     "IQ4_XS": (Scheme(_NONLINEAR, (32,)), _iq4_xs),
+    "MXFP4": (Scheme("float4_e2m1fn", (32,)), _mxfp4),
+    "NVFP4": (Scheme("float4_e2m1fn", (16,)), _nvfp4),
+    "TQ1_0": (Scheme("int2", (256,), narrow=True), _tq1_0),
+    "TQ2_0": (Scheme("int2", (256,), narrow=True), _tq2_0),
+}
+
+# What the other types are, for the error that refuses them.
+REFUSED = {
+    **dict.fromkeys(
+        ("IQ1_S", "IQ1_M", "IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ3_XXS", "IQ3_S"),
+        "in which one code picks several weights from a table of vectors",
+    ),
+    **dict.fromkeys(("Q8_1", "Q8_K"), "which llama.cpp uses for activations"),
+    "Q1_0": "which keeps only the sign of each weight",
 }

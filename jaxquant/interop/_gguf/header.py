@@ -98,7 +98,8 @@ class _Cursor:
         if number not in self.gguf.GGML_QUANT_SIZES:
             raise ValueError(
                 f"{self.path}: tensor {name!r} has the unsupported type {number}, which the gguf "
-                "package does not know. Choose another quantization of the model, such as Q4_K_M."
+                "package does not know. Upgrade that package, as MXFP4 and NVFP4 need, or choose "
+                "another quantization of the model, such as Q4_K_M."
             )
         kind = self.gguf.GGMLQuantizationType(number)
         block, size = self.gguf.GGML_QUANT_SIZES[kind]

@@ -1,5 +1,6 @@
 """The public functions that read GGUF files."""
 
+import dataclasses
 import math
 from collections.abc import Callable
 from io import BufferedReader
@@ -9,11 +10,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
-from jaxquant._core import extras, usage
+from jaxquant._core import checks, extras, usage
 from jaxquant._files.tensor_file import AGAIN, DTYPES, PathName, aligned_empty, as_path
+from jaxquant._ops.qtensor import QTensor
+from jaxquant._tensor.parts import per_matrix
 from jaxquant.interop._building import Builder, Tensor, progress
 from jaxquant.interop._gguf import header
-from jaxquant.interop._gguf.block_types import QUANTIZED
+from jaxquant.interop._gguf.block_types import QUANTIZED, REFUSED
 from jaxquant.interop._gguf.header import Entry
 
 
@@ -36,25 +39,32 @@ def load_gguf(
 
     Returns:
         The tensors by the file's names, in the shapes that `gguf.dequantize` gives. Quantized
-        types are QTensors with the file's codes, and plain types are arrays.
+        types are QTensors with the file's codes, and plain types are arrays. The tensor
+        "<name>.scale" of an NVFP4 "<name>.weight" becomes that weight's `tensor_scale`.
 
     >>> weights = jq.interop.load_gguf("model-Q4_0.gguf")  # doctest: +SKIP
     >>> y = x @ weights["blk.0.ffn_up.weight"].T  # doctest: +SKIP
     """
     builder = Builder(dtype, widen)
     entries = header.read_all(as_path(path)).entries
-    entries = [entry for entry in entries if keep is None or keep(entry.name)]
+    factors = _factors_of_weights(entries)
+    absorbed = set(factors.values())
+    entries = [e for e in entries if e not in absorbed and (keep is None or keep(e.name))]
     for entry in entries:
         if entry.kind not in QUANTIZED and entry.kind not in DTYPES:
+            kind = f"{entry.kind}, {REFUSED[entry.kind]}" if entry.kind in REFUSED else entry.kind
             raise ValueError(
-                f"{entry.path}: tensor {entry.name!r} has the unsupported type {entry.kind}. "
+                f"{entry.path}: tensor {entry.name!r} has the unsupported type {kind}. "
                 f"Choose a quantization of the model that has only {', '.join(QUANTIZED)}."
             )
     tensors = {}
     for entry in progress(entries):
         with open(entry.path, "rb") as stream, usage.named(f"{entry.path}: tensor {entry.name!r}"):
             stream.seek(entry.start)
-            tensors[entry.name] = _tensor(builder, entry, stream)
+            tensor = _tensor(builder, entry, stream)
+            if isinstance(tensor, QTensor) and entry.name in factors:
+                tensor = _with_factor(tensor, factors[entry.name])
+            tensors[entry.name] = tensor
     return tensors
 
 
@@ -71,6 +81,29 @@ def gguf_metadata(path: PathName) -> dict[str, Any]:
     'llama'
     """
     return header.read_all(as_path(path)).metadata
+
+
+def _factors_of_weights(entries: list[Entry]) -> dict[str, Entry]:
+    """Find the tensors by which llama.cpp multiplies the products of NVFP4 weights."""
+    by_name = {entry.name: entry for entry in entries}
+    names = {
+        e.name: e.name.removesuffix(".weight") + ".scale" for e in entries if e.kind == "NVFP4"
+    }
+    return {weight: by_name[factor] for weight, factor in names.items() if factor in by_name}
+
+
+def _with_factor(q: QTensor, entry: Entry) -> QTensor:
+    """`q` with the tensor scale in `entry`, which has one number, or one for each expert."""
+    if entry.kind != "F32" or entry.shape not in ((), (1,), q.shape[:-2]):
+        raise ValueError(
+            f"its factor {entry.name!r} must be one float32 number, or one for each expert, and "
+            f"is {entry.kind} of shape {entry.shape}. Convert the model again."
+        )
+    factor = np.fromfile(entry.path, "<f4", math.prod(entry.shape), offset=entry.start)
+    checks.require(entry.name, factor, np.isfinite, "must be finite: the file is damaged")
+    factor = factor.reshape(entry.shape + (1,) * (q.ndim - len(entry.shape)))
+    tensor_scale = per_matrix(jnp.asarray(factor), q._layout, q.scale.shape)
+    return dataclasses.replace(q, tensor_scale=tensor_scale)
 
 
 def _tensor(builder: Builder, entry: Entry, stream: BufferedReader) -> Tensor:
