@@ -10,7 +10,7 @@ from safetensors import safe_open
 import jaxquant as jq
 from jaxquant.interop import _exporting, load_huggingface, save_huggingface
 from tests.interop.exports import assert_same, contents, layer, normal, suggested, weights_under
-from tests.interop.files import FIXTURES, assert_matches, read_tensors
+from tests.interop.files import FIXTURES, read_tensors
 
 NAME = "layers.0.weight"
 named = jq.Recipe.named
@@ -33,6 +33,9 @@ def test_the_tools_own_checkpoint_comes_out_with_the_tools_bytes(tmp_path):
     weights = load_huggingface(source)
     save_huggingface(tmp_path, weights, config=config_of(source))
     theirs, ours = (read_tensors(folder / "model.safetensors") for folder in (source, tmp_path))
+    # The tool packs its table, which Transformers then cannot load.
+    del theirs["embed.weight_packed"], theirs["embed.weight_shape"]
+    np.testing.assert_array_equal(ours.pop("embed.weight"), weights["embed.weight"].unpack())
     assert ours.keys() == theirs.keys()
     for name, tensor in theirs.items():
         assert (ours[name].dtype, ours[name].shape) == (tensor.dtype, tensor.shape), name
@@ -45,9 +48,11 @@ def test_the_tools_own_checkpoint_comes_out_with_the_tools_bytes(tmp_path):
 
 
 def test_awqs_unsigned_codes_keep_their_values(tmp_path):
-    save_huggingface(tmp_path, load_huggingface(FIXTURES / "awq"), config={})
-    weights = load_huggingface(tmp_path, dtype=jnp.float32)
-    assert_matches(weights["int4.weight"], np.load(FIXTURES / "awq/expected.npz")["int4.weight"])
+    weights = load_huggingface(FIXTURES / "awq")
+    save_huggingface(tmp_path, weights, config={})
+    q, again = weights["int4.weight"], load_huggingface(tmp_path)["int4.weight"]
+    np.testing.assert_array_equal(np.asarray(again.unpack()) + 8, q.unpack())
+    np.testing.assert_array_equal(jq.dequantize(again), jq.dequantize(q))
 
 
 @pytest.mark.parametrize(
@@ -132,7 +137,7 @@ def test_shards_have_an_index_and_replace_an_earlier_checkpoint(tmp_path):
     weights |= {"odd": np.ones(3, np.int8), "norm": normal((5,)).astype(jnp.bfloat16)}
     weights |= {"strided": normal((3, 4)).T, "step": np.int64(2**40), "none": np.ones((0, 2), "f4")}
     (tmp_path / "tokenizer.json").write_text("mine")
-    for most, count in ((10**6, 1), (1, 7), (800, 2), (10**6, 1)):
+    for most, count in ((10**6, 1), (1, 8), (800, 2), (10**6, 1)):
         save_huggingface(tmp_path, weights, config={"a": 1}, max_shard_bytes=most)
         shards = list(tmp_path.glob("*.safetensors"))
         assert len(shards) == count

@@ -50,7 +50,9 @@ def test_layers_get_pytorchs_names_and_axes():
 
 def test_a_stack_gives_each_layer_its_own_codes():
     model = jq.nnx.quantize_model(filled(Stack), "w8a8")
-    weights = state_dict(model, stacked="layers", rename=lambda n: None if "bias" in n else f"m.{n}")
+    weights = state_dict(
+        model, stacked="layers", rename=lambda n: None if "bias" in n else f"m.{n}"
+    )
     assert list(weights) == ["m.layers.0.weight", "m.layers.1.weight"]
     assert_same(weights["m.layers.1.weight"], model.layers.kernel[...][1].T)
     assert weights["m.layers.1.weight"].recipe.activations == "int8"

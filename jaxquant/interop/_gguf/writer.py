@@ -1,7 +1,9 @@
 """The public function that writes GGUF files."""
 
+import collections
 import math
 from collections.abc import Iterable, Mapping
+from types import ModuleType
 
 import numpy as np
 
@@ -42,37 +44,49 @@ def save_gguf(
     True
     """
     path, names = as_path(path), _exporting.names_of(weights)
-    pairs, alignment = (
-        header_writing.encode_metadata(metadata),
-        header_writing.alignment_of(metadata),
-    )
-    places = [_encode(name, weights[name])[0] for name in names]
+    pairs = header_writing.encode_metadata(metadata)
+    alignment = header_writing.alignment_of(metadata)
+    # The two ternary types have one scheme, and so the file's own type decides.
+    is_dense = metadata.get("general.file_type") == _gguf().LlamaFileType.MOSTLY_TQ1_0
+    preferred = "TQ1_0" if is_dense else "TQ2_0"
+    places = [place for name in names for place, _ in _encode(name, weights[name], preferred)]
+    for name, count in collections.Counter(place.name for place in places).items():
+        if count > 1:
+            raise ValueError(f"An NVFP4 weight needs the name {name!r} for its tensor scale.")
     with _drafts.draft_of_file(path) as draft, open(draft, "wb") as stream:
         stream.write(header_writing.encode(pairs, places, alignment))
         # Each weight is fetched anew, since a mapping may make its tensors on demand.
-        for place in _exporting.progress(places):
-            for piece in _encode(place.name, weights[place.name])[1]:
-                stream.write(_exporting.as_bytes(piece))
-            stream.write(bytes(-place.size % alignment))
+        for name in _exporting.progress(names):
+            for place, pieces in _encode(name, weights[name], preferred):
+                for piece in pieces:
+                    stream.write(_exporting.as_bytes(piece))
+                stream.write(bytes(-place.size % alignment))
 
 
-def _encode(name: str, value: object) -> tuple[Place, Iterable[np.ndarray]]:
-    """Check a weight. Return its place, and its pieces, which are made as they are read."""
+def _gguf() -> ModuleType:
+    return extras.require("gguf", PURPOSE)
+
+
+def _encode(name: str, value: object, preferred: str) -> list[tuple[Place, Iterable[np.ndarray]]]:
+    """Check a weight. Return the place and the pieces of each tensor that it is stored as."""
     with usage.named(name):
         weight = _exporting.checked(value)
         if len(name.encode()) > _LONGEST_NAME:
             raise ValueError(f"llama.cpp takes names of up to {_LONGEST_NAME} bytes. Shorten it.")
         if weight.ndim > _MOST_AXES:
-            raise ValueError(
-                f"it has shape {weight.shape}. Reshape it to {_MOST_AXES} axes at most."
-            )
-        pieces: Iterable[np.ndarray]
+            raise ValueError(f"it has {weight.ndim} axes. Reshape it to {_MOST_AXES} or fewer.")
         if isinstance(weight, QTensor):
-            kind, pieces = block_writing.encode(weight)
+            kind, pieces, factor = block_writing.encode(weight, preferred)
         elif weight.dtype.name in _PLAIN:
-            kind, pieces = _PLAIN[weight.dtype.name], map(_exporting.on_host, [weight])
+            kind, pieces, factor = (
+                _PLAIN[weight.dtype.name],
+                map(_exporting.on_host, [weight]),
+                None,
+            )
         else:
             raise TypeError(f"GGUF has no {weight.dtype}. Cast it to one of {', '.join(_PLAIN)}.")
-    gguf = extras.require("gguf", PURPOSE)
-    length, size = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[kind]]
-    return Place(name, kind, weight.shape, math.prod(weight.shape) // length * size), pieces
+    length, size = _gguf().GGML_QUANT_SIZES[_gguf().GGMLQuantizationType[kind]]
+    own = Place(name, kind, weight.shape, math.prod(weight.shape) // length * size), pieces
+    if factor is None:
+        return [own]
+    return [own, *_encode(name.removesuffix(".weight") + ".scale", factor, preferred)]
