@@ -8,12 +8,16 @@ python examples/export_llama.py smollm2-Q8_0.gguf --recipe Q8_0 --method rtn
 
 import argparse
 from collections.abc import Sequence
+from operator import attrgetter
 from pathlib import Path
+from typing import Any
 
+import jax
 import llama_command as command
 import llama_gguf
 import numpy as np
 from evaluation_text import TextError
+from flax import nnx
 from llama import Llama
 from llama_checkpoint import is_quantized, load_config, load_model
 from llama_command import progress
@@ -51,6 +55,29 @@ def windows(args: argparse.Namespace, vocab_size: int, longest: int) -> list[np.
         raise TextError(f"{name} is empty. Give a text like the model's real inputs.")
     starts = range(0, len(tokens) - length + 1, length)
     return [np.array([tokens[start : start + length]], np.int32) for start in starts]
+
+
+def even_out_inputs(model: Llama, data: Sequence[np.ndarray]) -> None:
+    """Moves the range of large input channels into the weights, and leaves the results as they are.
+
+    The method "smoothquant" finds a factor for each channel, and keeps it as an input transform,
+    which no export holds. Here the norm or the layer that makes that channel takes it over.
+    """
+    recipe = jq.Recipe.named("w8a8", method="smoothquant")
+    fitted: Any = jq.nnx.quantize_model(model, {"layers/*": recipe}, data=data).layers
+    block: Any = model.layers
+    for source, readers in [
+        (block.input_layernorm, ["self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"]),
+        (block.post_attention_layernorm, ["mlp.gate_proj", "mlp.up_proj"]),
+        (block.mlp.up_proj, ["mlp.down_proj"]),
+    ]:
+        found = [attrgetter(name)(fitted).kernel[...].input_transform.scale for name in readers]
+        factor = np.exp(np.log(found).mean(0))  # Its shape is (layers, inputs, 1).
+        changes = [(attrgetter(name)(block).kernel, 1 / factor) for name in readers]
+        for own in jax.tree.leaves(nnx.state(source), lambda node: isinstance(node, nnx.Param)):
+            changes.append((own, factor.mT if own.ndim == 3 else factor[..., 0]))
+        for weight, gain in changes:
+            weight[...] = (weight[...] * gain).astype(weight.dtype)
 
 
 def checkpoint_name(name: str) -> str:

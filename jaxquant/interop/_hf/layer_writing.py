@@ -9,13 +9,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxquant._core import blocks, formats, packing
+from jaxquant._core import blocks, codec, formats, packing
 from jaxquant._core.blocks import Block
-from jaxquant._core.scheme import format_of
+from jaxquant._core.scheme import Scheme, format_of
 from jaxquant._core.types import Shape
 from jaxquant._files.fields import Record
-from jaxquant._ops.qtensor import QTensor
+from jaxquant._ops.qtensor import QTensor, from_parts
 from jaxquant._pytree.served_qtensor import ServedQTensor
+from jaxquant._tensor.base import parts_of
+from jaxquant._tensor.layout import Layout
+from jaxquant._tensor.parts import Parts, effective_scale
 from jaxquant.interop import _exporting
 
 _FP8, _FP4, _POWER_OF_TWO = "float8_e4m3fn", "float4_e2m1fn", "float8_e8m0fnu"
@@ -47,7 +50,11 @@ class Layer:
 
 
 def encode(q: QTensor, is_table: bool) -> Layer:
-    """Return the layer that holds `q` unchanged, or raise with a recipe that fits."""
+    """Return the layer that holds `q` unchanged, or raise with a recipe that fits.
+
+    A table has no inputs to quantize. Its codes get a byte each, since Transformers cannot load
+    them packed.
+    """
     if q.ndim != 2 or not q.size:
         raise ValueError(
             f"it has shape {q.shape}, and compressed-tensors holds only matrices. Give each layer "
@@ -60,11 +67,23 @@ def encode(q: QTensor, is_table: bool) -> Layer:
     fmt = format_of(q.scheme)
     if not (fmt.name in (_FP8, _FP4) or (fmt.kind == "integer" and fmt.bits <= 8)):
         raise _refusal(q, f"{fmt.name} codes")
-    inputs, input_tensors = _inputs(q)
+    inputs, input_tensors = (None, {}) if is_table else _inputs(q)
+    if is_table and fmt.name == _FP4:
+        q = _in_eight_bits(q)
     layer = _integers(q, inputs, is_table) if fmt.kind == "integer" else _floats(q, inputs)
     layer.tensors |= input_tensors
     layer.group["input_activations"] = inputs
     return layer
+
+
+def _in_eight_bits(q: QTensor) -> QTensor:
+    """Return 4-bit floats as the same numbers in 8 bits, with one level of scale."""
+    parts, fp4, fp8 = parts_of(q), formats.lookup(_FP4), formats.lookup(_FP8)
+    same = codec.encode(codec.decode(jnp.arange(16, dtype=jnp.uint8), fp4), fp8)
+    scale = q.scale if q.tensor_scale is None else effective_scale(q.scale, q.tensor_scale)
+    layout = Layout.of(Scheme(_FP8, parts.block, scale_dtype=scale.dtype), q.shape)
+    codes = jax.jit(lambda parts: layout.store(same[parts.codes()]))(parts)
+    return from_parts(Parts(codes, scale, None, None, layout), q.dtype)
 
 
 def _settings(fmt: formats.Format, symmetric: bool = True, dynamic: bool = False) -> Record:
@@ -150,7 +169,7 @@ def _integers(q: QTensor, inputs: Record | None, is_table: bool) -> Layer:
     shift = 0 if fmt.signed else half
     tensors = {"weight_scale": _plain_scale(q)}
     is_w8a8 = fmt.bits == 8 and inputs and (inputs["type"], inputs["num_bits"]) == ("int", 8)
-    is_packed = not is_w8a8 and not is_table  # Transformers cannot load a packed table.
+    is_packed = not is_w8a8 and not is_table
 
     zero = None
     if q.offset is not None:

@@ -29,7 +29,8 @@ _CONFIG, _SINGLE, _INDEX = "config.json", "model.safetensors", "model.safetensor
 _REPLACED = re.compile(
     r"(quant_|quantize_|hf_quant_)?config\.json|model(-\d+-of-\d+)?\.safetensors(\.index\.json)?"
 )
-_TABLE = re.compile(r"(embed|wte|wpe)[^.]*\.weight$")  # A checkpoint does not record classes.
+# A checkpoint does not record classes, so its names show which layers are tables.
+_TABLE = re.compile(r"(^|\.)(embed(_tokens\w*|_in|_positions)?|\w*embeddings?|w[tp]e|shared)\.weight$")
 _KINDS = {dtype: kind for kind, dtype in DTYPES.items()}
 
 
