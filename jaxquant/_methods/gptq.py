@@ -6,34 +6,41 @@ their inputs' energy, under scales that are fixed beforehand, so the result has 
 
 import dataclasses
 import functools
+import math
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxquant._core import codec
+from jaxquant._core import blocks, codec
 from jaxquant._core.formats import Format
 from jaxquant._core.scheme import format_of
 from jaxquant._methods.layer import Layer, element_grid
-from jaxquant._methods.statistics import relative
+from jaxquant._methods.statistics import InputStats, relative
 from jaxquant._ops.qtensor import QTensor
+from jaxquant._tensor.base import parts_of
 
 _PANEL = 32  # One matrix product brings this many rows up to date.
 _DAMPING = 0.01
+_SLAB = 2**26  # About this many weights are rounded at once, which takes several float32 copies.
 
 
 def quantize(layer: Layer) -> QTensor:
     return with_feedback(regularized(layer))
 
 
-@jax.jit
 def regularized(layer: Layer) -> Layer:
-    """Give the layer a Hessian that is positive definite, and that carries over to other data.
+    """Give the layer a Hessian that is positive definite, and that carries over to other data."""
+    return dataclasses.replace(layer, inputs=_shrunk(layer.inputs))
 
-    Correlations between inputs are shrunk towards zero. The correlations that few tokens show by
-    chance grow with K / tokens, and with the part of an input that the others leave unexplained.
+
+@jax.jit
+def _shrunk(inputs: InputStats) -> InputStats:
+    """Shrink the correlations between inputs towards zero.
+
+    The correlations that few tokens show by chance grow with K / tokens, and with the part of an
+    input that the others leave unexplained.
     """
-    inputs = layer.inputs
     root, eye = jnp.sqrt(inputs.energy), jnp.eye(inputs.energy.shape[-1])
     inverse = jnp.where(root > 0, 1 / root, 0)
     correlation = jnp.where(eye, 1, inputs.gram * inverse[:, None] * inverse[..., None])
@@ -42,7 +49,7 @@ def regularized(layer: Layer) -> Layer:
     damping = (_DAMPING + 4 * unexplained * len(eye) / jnp.maximum(inputs.tokens, 1))[:, None, None]
     size = relative(root)
     gram = (correlation + damping * eye) / (1 + damping) * size[:, None] * size[..., None]
-    return dataclasses.replace(layer, inputs=inputs._replace(energy=size**2, gram=gram))
+    return inputs._replace(energy=size**2, gram=gram)
 
 
 def _cholesky(matrix: jax.Array) -> jax.Array:
@@ -70,9 +77,31 @@ def expected_loss(errors: jax.Array, gram: jax.Array) -> jax.Array:
     return errors[order] @ jnp.diagonal(factor) ** 2
 
 
-@jax.jit
 def with_feedback(layer: Layer) -> QTensor:
-    """Quantize a layer that `regularized` has prepared."""
+    """Quantize a layer that `regularized` has prepared, a large one in slabs of its outputs."""
+    block = blocks.per_axis(layer.scheme.block, layer.shape)
+    axes = [axis for axis in layer.axes.free if block[axis] == 1 and axis not in layer.stored_last]
+    has_tensor_scale = layer.scheme.scale_dtype == jnp.float8_e4m3fn
+    if layer.weight.size <= _SLAB or not axes or has_tensor_scale:
+        return _with_feedback(layer)
+    axis = max(axes, key=layer.shape.__getitem__)
+    length = layer.shape[axis]
+    width = math.ceil(length / math.ceil(layer.weight.size / _SLAB))
+    slabs = []
+    for start in range(0, length, width):
+        weight = lax.dynamic_slice_in_dim(layer.weight, start, min(width, length - start), axis)
+        slab = _with_feedback(dataclasses.replace(layer, weight=weight))
+        slabs.append(jax.block_until_ready(slab))
+
+    def joined(path: jax.tree_util.KeyPath, *arrays: jax.Array) -> jax.Array:
+        is_codes = path[0].name == "packed"
+        return jnp.concatenate(arrays, parts_of(slabs[0]).order.index(axis) if is_codes else axis)
+
+    return jax.tree.map_with_path(joined, *slabs)
+
+
+@jax.jit
+def _with_feedback(layer: Layer) -> QTensor:
     params = layer.best_clipping()
     steps = element_grid(params, layer.scheme, layer.shape)
     operands = jax.tree.map(layer.as_matrices, (layer.weight, *steps))

@@ -2,9 +2,8 @@
 
 import contextlib
 import dataclasses
-import functools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -14,7 +13,7 @@ from jax import lax
 from tqdm import tqdm
 
 from jaxquant._core import checks, usage
-from jaxquant._core.types import Axes
+from jaxquant._core.types import Axes, Shape
 from jaxquant._layer import weight_plan
 from jaxquant._layer.weight_plan import Learned, Plan
 from jaxquant._methods import awq, statistics
@@ -30,16 +29,18 @@ _TIMING = {"delay": 2, "mininterval": 0.5}
 
 
 class Job(NamedTuple):
-    """A weight to quantize, or a stack of them. The last two fields are those of `Layer`.
+    """A weight to quantize, or a stack of them. `inputs` and `transform_axes` are `Layer`'s.
 
     The arrays of `inputs` start with the stacked and the batch axes. It is None for a method that
-    needs no data, and for a table that no product uses.
+    needs no data, and for a table that no product uses. A `solver` is given if the job is only a
+    part of a stack, for all of which it was chosen.
     """
 
     weight: FloatWeight
     plan: Plan
     inputs: InputStats | None = None
     transform_axes: Axes = ()
+    solver: Solver | None = None
 
 
 def statistic_of(plan: Plan) -> InputStatistic | None:
@@ -56,27 +57,49 @@ def progress(description: str, **options: Any) -> tqdm:
     return tqdm(desc=description, smoothing=0.05, leave=False, **_TIMING, **options)
 
 
-def quantize_all(jobs: dict[str, Job]) -> Iterator[tuple[str, QTensor]]:
-    """Yield each job's name and codes. `jobs` is emptied on the way, which frees the statistics."""
-    total = sum(math.prod(job.weight.shape) for job in jobs.values() if _has_method(job))
-    with progress("quantizing", total=total, unit=" weights", unit_scale=True) as bar:
-        # The largest layers need the most room to work in, and so come last.
-        for name in sorted(jobs, key=lambda name: math.prod(jobs[name].plan.shape)):
-            with usage.named(name):
-                q = _quantize(jobs.pop(name), bar.update)
-            yield name, q
+def progress_of(jobs: Iterable[Job]) -> tqdm:
+    """Make the bar whose `update` these jobs are to be quantized with."""
+    total = sum(math.prod(job.weight.shape) for job in jobs if _has_method(job))
+    return progress("quantizing", total=total, unit=" weights", unit_scale=True)
+
+
+def quantize_all(jobs: Mapping[str, Job], advance: Callable[[int], object]) -> dict[str, QTensor]:
+    codes = {}
+    # The largest layers need the most room to work in, and so come first.
+    for name in sorted(jobs, key=lambda name: -math.prod(jobs[name].plan.shape)):
+        with usage.named(name):
+            codes[name] = quantize(jobs[name], advance)
+    return codes
+
+
+def solver_for(plan: Plan, jobs: Callable[[], Iterable[Job]]) -> Solver:
+    """Choose one solver for the parts of a stack. `jobs` runs only as far as the method reads."""
+    has_x64 = jax.config.jax_enable_x64
+
+    def layers() -> Iterator[Layer]:
+        rest = iter(jobs())
+        while True:
+            with jax.enable_x64(has_x64):  # Making a job may run the model.
+                job = next(rest, None)
+            if job is None:
+                return
+            yield from _layers(job)
+
+    with _default_numerics():
+        return METHODS[plan.recipe.method].solver_for(layers)
 
 
 def _has_method(job: Job) -> bool:
     return job.plan.recipe.method != "rtn" and math.prod(job.weight.shape) > 0
 
 
-def _quantize(job: Job, advance: Callable[[int], object]) -> QTensor:
+def quantize(job: Job, advance: Callable[[int], object]) -> QTensor:
+    """The job's codes. `advance` is told the size of each layer that a method has finished."""
     if not _has_method(job):
         return weight_plan.quantize_weight(job.weight, job.plan, Learned())
     stack, sharding = job.plan.stack_of(job.weight), meshes.placement(job.weight)
     if isinstance(job.weight, jax.ShapeDtypeStruct):
-        q = jax.eval_shape(lambda w: _quantize(job._replace(weight=w), advance), job.weight)
+        q = jax.eval_shape(lambda w: quantize(job._replace(weight=w), advance), job.weight)
         return weight_plan.placed(q, sharding)
     weight = checks.as_float_array("the weight", job.weight)
     if isinstance(weight, jax.core.Tracer) and any((own := jax.typeof(weight).sharding).spec):
@@ -84,26 +107,29 @@ def _quantize(job: Job, advance: Callable[[int], object]) -> QTensor:
         in_layers = jax.P(*[None] * len(stack), *own.spec[len(stack) :])
         sharding, weight = own, jax.reshard(weight, own.update(spec=in_layers))
     job = job._replace(weight=weight)
-    layers = functools.partial(_layers, job)
     method = METHODS[job.plan.recipe.method]
     if stack and isinstance(job.weight, jax.core.Tracer):  # Unrolled, a stack would compile slowly.
-        q = lax.map(lambda one: _quantize(job._replace(weight=one), advance), job.weight)
+        q = lax.map(lambda one: quantize(job._replace(weight=one), advance), job.weight)
         return weight_plan.placed(q, sharding)
     if method.statistic is not None and job.inputs is None:
         solver: Solver = awq.quantize  # With no inputs to scale, AWQ only searches for a range.
     else:
-        with _default_numerics():
-            solver = method.solver_for(layers)
+        solver = job.solver or solver_for(job.plan, lambda: [job])
     results = []
-    for layer in layers():
+    for layer in _layers(job):
         with _default_numerics():
             q = jax.block_until_ready(solver(layer))
         results.append(q.astype(job.weight.dtype))
         advance(layer.weight.size)
-    q = results[0]
-    if stack:
-        q = jax.tree.map(lambda *each: jnp.stack(each).reshape(stack + each[0].shape), *results)
+    q = stacked(results, stack)
     return weight_plan.placed(weight_plan.checked(q, weight, job.plan), sharding)
+
+
+def stacked[T](layers: Sequence[T], stack: Shape) -> T:
+    """Join pytrees, of which there is one for each index of `stack`, along new leading axes."""
+    if not stack:
+        return layers[0]
+    return jax.tree.map(lambda *each: jnp.stack(each).reshape(stack + each[0].shape), *layers)
 
 
 @contextlib.contextmanager
@@ -162,4 +188,4 @@ def most_bytes(weight: FloatWeight, plan: Plan) -> int:
         plan = dataclasses.replace(plan, recipe=dataclasses.replace(plan.recipe, method="rtn"))
     outputs = plan.axes.sizes(plan.shape)[1]
     transform = 4 * like.size // max(outputs, 1) if method and method.scales_inputs else 0
-    return _quantize(Job(like, plan), lambda _: None).nbytes + transform
+    return quantize(Job(like, plan), lambda _: None).nbytes + transform

@@ -1,5 +1,6 @@
 """Reading `data`: an iterable of batches, each of which may say which of its tokens count."""
 
+import itertools
 import operator
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
@@ -63,8 +64,13 @@ class Batches(Iterator[PyTree]):
             ) from None
         self.first = self._waiting[0]
 
+    def peek(self, count: int) -> list[PyTree]:
+        """Return up to `count` of the next batches, which iterating still gives."""
+        self._waiting += itertools.islice(self._rest, max(count - len(self._waiting), 0))
+        return self._waiting[:count]
+
     def __next__(self) -> PyTree:
-        return self._waiting.pop() if self._waiting else next(self._rest)
+        return self._waiting.pop(0) if self._waiting else next(self._rest)
 
     def __length_hint__(self) -> int:
         return self._count

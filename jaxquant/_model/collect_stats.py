@@ -1,7 +1,7 @@
 """Gathering statistics of the inputs that weights are multiplied by, over a stream of batches."""
 
 import functools
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -15,12 +15,18 @@ from jaxquant._layer.weight_plan import Plan
 from jaxquant._model import find_weights
 from jaxquant._model.batches import Batches, Mask, counted_tokens, with_progress
 from jaxquant._model.find_weights import Arrays, Function
-from jaxquant._model.observers import Observed, Observer, Sharing, Statistic, StatisticLayout
+from jaxquant._model.observers import (
+    Observed,
+    Observer,
+    Sharing,
+    Statistic,
+    StatisticLayout,
+    narrow,
+)
 from jaxquant._tracing import calls, replay
 
 type Leaves = list[jax.Array]
 type Unpack = Callable[[Leaves], tuple[Arrays, PyTree, jax.Array | None]]
-type _Groups = list[tuple[str, ...]]  # The weights of a group multiply the same inputs.
 type Wanted = Mapping[str, tuple[Plan, Statistic]]
 
 _PROGRAMS = 4  # This many programs are kept for batches that differ in more than their arrays.
@@ -51,6 +57,48 @@ def with_programs[T](
         yield program(packed.rest), packed.arrays
 
 
+class Observation:
+    """`fn(arrays, batch)` for inputs of one shape, compiled to add to the wanted statistics.
+
+    `unpack(inputs)` gives the arrays, the batch and its `counted_tokens`. `like` is such inputs.
+
+    Attributes:
+        groups: the weights that products reach. Those of a group multiply the same inputs.
+        along: each weight's `Observed.along`.
+    """
+
+    def __init__(
+        self,
+        fn: Function,
+        wanted: Wanted,
+        unpack: Callable[[PyTree], tuple[Arrays, PyTree, jax.Array | None]],
+        like: PyTree,
+    ) -> None:
+        arrays = unpack(like)[0]
+        layouts = {name: StatisticLayout(*wanted[name], arrays[name]) for name in wanted}
+
+        def replayed(engine: replay.Replay, inputs: PyTree) -> None:
+            find_weights.run(engine, find_weights.without_result(fn), *unpack(inputs)[:2], wanted)
+
+        sharing = Sharing(layouts)
+        jax.eval_shape(functools.partial(replayed, sharing), like)
+        self.groups, self.along = sharing.groups(), sharing.along
+        self._leaders = leaders = {group[0]: layouts[group[0]] for group in self.groups}
+
+        @functools.partial(jax.jit, donate_argnums=0)
+        def step(totals: list[Observed], inputs: PyTree) -> list[Observed]:
+            engine = Observer(layouts, dict(zip(leaders, totals, strict=True)), unpack(inputs)[2])
+            replayed(engine, inputs)
+            return [engine.state[name] for name in leaders]
+
+        self._step = step
+
+    def add(self, totals: Sequence[Observed | None], inputs: PyTree) -> list[Observed]:
+        """Add a batch to each group's total, which is used up. None starts a total."""
+        pairs = zip(totals, self._leaders.values(), strict=True)
+        return self._step([total or layout.zeros() for total, layout in pairs], inputs)
+
+
 def observe(
     fn: Function, arrays: Arrays, wanted: Wanted, data: Iterable[PyTree], mask: Mask | None = None
 ) -> dict[str, Observed | None]:
@@ -61,29 +109,19 @@ def observe(
     """
     layouts = {name: StatisticLayout(*wanted[name], arrays[name]) for name in wanted}
 
-    def build(unpack: Unpack) -> tuple[calls.Function, calls.Function, dict[Hashable, _Groups]]:
-        def replayed(engine: replay.Replay, leaves: Leaves) -> None:
-            find_weights.run(engine, find_weights.without_result(fn), *unpack(leaves)[:2], wanted)
-
-        @functools.partial(jax.jit, donate_argnums=0, static_argnums=2)
-        def step(totals: list[Observed], leaves: Leaves, leaders: tuple[str, ...]) -> PyTree:
-            engine = Observer(layouts, dict(zip(leaders, totals, strict=True)), unpack(leaves)[2])
-            replayed(engine, leaves)
-            return [engine.state[name] for name in leaders]
-
-        return replayed, step, {}
+    def build(unpack: Unpack) -> tuple[Unpack, dict[Hashable, Observation]]:
+        return unpack, {}
 
     totals: dict[tuple[str, ...], Observed] = {}
     along: dict[str, Axes | None] = {}
-    for (replayed, step, known), leaves in with_programs(arrays, data, build, mask):
+    for (unpack, known), leaves in with_programs(arrays, data, build, mask):
         signature = tuple((leaf.shape, leaf.dtype) for leaf in leaves)
         if signature not in known:
-            sharing = Sharing(layouts, along)
-            jax.eval_shape(functools.partial(replayed, sharing), leaves)
-            known[signature] = sharing.groups()
-        groups = known[signature]
-        before = [totals.pop(g) if g in totals else layouts[g[0]].zeros() for g in groups]
-        after = step(before, leaves, tuple(group[0] for group in groups))
+            known[signature] = Observation(fn, wanted, unpack, leaves)
+            for name, axes in known[signature].along.items():
+                narrow(along, name, axes)
+        groups = known[signature].groups
+        after = known[signature].add([totals.pop(group, None) for group in groups], leaves)
         # Without waiting, every batch could be in flight, and in memory, at once.
         totals.update(zip(groups, jax.block_until_ready(after), strict=True))
 
@@ -99,14 +137,8 @@ def summed_variously(
     fn: Function, arrays: Arrays, wanted: Wanted, batch: PyTree, names: Iterable[str]
 ) -> list[str]:
     """Find the weights among `names` whose products do not all sum over the same axes."""
-    layouts = {name: StatisticLayout(*wanted[name], arrays[name]) for name in names}
-    along: dict[str, Axes | None] = {}
-
-    def trace(packed: calls.Packed) -> None:
-        engine, (traced, inputs) = Sharing(layouts, along), packed.tree()
-        find_weights.run(engine, find_weights.without_result(fn), traced, inputs, layouts)
-
-    jax.eval_shape(trace, calls.Packed.of((dict(arrays), batch)))
+    inputs, chosen = calls.Packed.of((dict(arrays), batch, None)), {n: wanted[n] for n in names}
+    along = Observation(fn, chosen, calls.Packed.tree, inputs).along
     return [name for name, axes in along.items() if axes is None]
 
 

@@ -162,20 +162,21 @@ class _InputFinder(replay.Replay):
         return super().product(site)
 
 
+def narrow(along: dict[str, Axes | None], name: str, axes: Axes | None) -> None:
+    """Reduce a weight's `Observed.along` to what one more product allows, which is `axes`."""
+    if (earlier := along.setdefault(name, axes)) != axes:
+        along[name] = None if None in (earlier, axes) else ()
+
+
 class Sharing(_InputFinder):
     """Finds the weights with the same inputs, and narrows `along` to what each product takes."""
 
-    def __init__(
-        self, layouts: Mapping[str, StatisticLayout], along: dict[str, Axes | None]
-    ) -> None:
+    def __init__(self, layouts: Mapping[str, StatisticLayout]) -> None:
         super().__init__(layouts)
-        self.along = along
+        self.along: dict[str, Axes | None] = {}
 
     def product(self, site: Site) -> jax.Array:
-        name = site.view.name
-        axes = self.layouts[name].transformable(site)
-        if (earlier := self.along.setdefault(name, axes)) != axes:
-            self.along[name] = None if None in (earlier, axes) else ()
+        narrow(self.along, site.view.name, self.layouts[site.view.name].transformable(site))
         return super().product(site)
 
     def groups(self) -> list[tuple[str, ...]]:

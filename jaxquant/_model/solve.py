@@ -13,11 +13,12 @@ from jaxquant._layer.activation_range import Range
 from jaxquant._layer.recipe import for_serving, for_training, has_default_method
 from jaxquant._layer.weight_plan import Plan
 from jaxquant._methods import statistics
-from jaxquant._model import apply_methods, collect_stats
+from jaxquant._model import apply_methods, collect_stats, in_order
 from jaxquant._model.batches import Batches, Mask
 from jaxquant._model.find_weights import Arrays, Function
 from jaxquant._model.observers import Observed, Statistic
 from jaxquant._ops.qtensor import QTensor
+from jaxquant._tensor.base import with_why
 
 _NO_RANGE = "data gave it only zeros, which have no range, so each call finds its input's scales"
 
@@ -78,37 +79,32 @@ def choose(
             )
         empty = collect_stats.empty_ranges(fn, arrays, wanted, data)
         return {name: Choice(plans[name], None, empty.get(name)) for name in plans}
-    seen = {}
-    if wanted and data is not None:
+    seen: dict[str, Observed | None] = {}
+    informed = {name for name in wanted if apply_methods.statistic_of(plans[name])}
+    jobs = {name: apply_methods.Job(arrays[name], plan) for name, plan in plans.items() if frozen}
+    if wanted and data is not None and not informed:
         seen = collect_stats.observe(fn, arrays, wanted, data, mask)
+    with apply_methods.progress_of(jobs.values()) as bar:
+        blind = {name: job for name, job in jobs.items() if name not in informed}
+        codes = apply_methods.quantize_all(blind, bar.update)
+        if informed and data is not None:
+            fit = in_order.Fit(fn, arrays, plans, wanted, tables, codes, bar.update)
+            seen = fit.run(data, mask)
     seen = {name: found for name, found in seen.items() if found is not None or name not in tables}
     _warn_of_gaps(seen, plans)
-    for name in [name for name in seen if plans[name].recipe.static and _is_blank(seen[name])]:
-        recipe = dataclasses.replace(plans[name].recipe, static=False, _why=_NO_RANGE)
-        plans[name] = dataclasses.replace(plans[name], recipe=recipe)
-        if not apply_methods.statistic_of(plans[name]):
-            del seen[name]
-    informed = {
-        name: seen.pop(name) for name in list(seen) if apply_methods.statistic_of(plans[name])
-    }
-    ranges = {name: collect_stats.as_range(name, found) for name, found in seen.items()}
-    if not frozen:
-        return {name: Choice(plans[name], None, ranges.get(name)) for name in plans}
-
-    jobs = {name: apply_methods.Job(arrays[name], plan) for name, plan in plans.items()}
-    jobs |= {name: _with_statistics(name, jobs[name], found) for name, found in informed.items()}
-    # The jobs alone hold the Gram matrices from here on, so that each is freed after its use.
-    static = {
-        name: found._replace(value=found.value._replace(gram=None))
-        for name, found in informed.items()
-        if found is not None and plans[name].recipe.static
-    }
-    del informed
-    codes = dict(apply_methods.quantize_all(jobs))
-    for name, found in static.items():
-        extremes = _as_transformed(found, codes[name], plans[name])
-        ranges[name] = collect_stats.as_range(name, extremes)
-    return {name: Choice(plans[name], codes[name], ranges.get(name)) for name in plans}
+    ranges = {}
+    for name, found in seen.items():
+        if not plans[name].recipe.static:
+            continue
+        if _is_blank(found):
+            recipe = dataclasses.replace(plans[name].recipe, static=False, _why=_NO_RANGE)
+            plans[name] = dataclasses.replace(plans[name], recipe=recipe)
+            codes |= {name: with_why(codes[name], _NO_RANGE)} if frozen else {}
+            continue
+        if name in informed and found is not None:
+            found = _as_transformed(found, codes[name], plans[name])
+        ranges[name] = collect_stats.as_range(name, found)
+    return {name: Choice(plans[name], codes.get(name), ranges.get(name)) for name in plans}
 
 
 def _without_data(plan: Plan) -> Plan:
@@ -136,32 +132,11 @@ def _require_values(weight: object, plan: Plan, data: object) -> None:
         )
 
 
-def _with_statistics(
-    name: str, job: apply_methods.Job, found: Observed | None
-) -> apply_methods.Job:
-    method = f"method={job.plan.recipe.method!r}"
-    with usage.named(name):
-        rule = 'with method="search" or "hqq", and without static=True'
-        found = collect_stats.require_reached(found, f"{method} knows nothing of its input", rule)
-        inputs = statistics.completed(found.value, found.tokens)
-        if not np.isfinite(inputs.energy).all():
-            raise ValueError(
-                f"the squares of its inputs overflow float32, and {method} sums them. Check the "
-                'scale of data, or give it a rule with method="search" or "rtn".'
-            )
-        if found.along is None and job.plan.recipe.static:
-            raise ValueError(
-                f"its products sum over different axes, and {method} observes only one, which "
-                'static=True cannot do with. Give it a rule without static, or with method="rtn".'
-            )
-    return job._replace(inputs=inputs, transform_axes=found.along or ())
-
-
 def _zero_inputs(found: Observed) -> np.ndarray:
     """Mark the stacked layers or experts that had tokens, all of which were 0."""
     sizes = found.value
     if isinstance(sizes, statistics.InputStats):
-        sizes = statistics.completed(sizes, found.tokens).energy
+        sizes = sizes.energy
     return ~np.asarray(sizes).any(-1) & (np.asarray(found.tokens) > 0)
 
 

@@ -47,7 +47,7 @@ class _Bodies:
         self.replay, self.name = replay, equation.primitive.name
         self.kept = {
             at: operands[source]
-            for at, source in enumerate(_handed_back(equation))
+            for at, source in enumerate(handed_back(equation))
             if source is not None and isinstance(operands[source], View)
         }
         self.escaped: dict[int, View] = {}
@@ -85,7 +85,7 @@ class _Bodies:
         ]
 
 
-def _handed_back(equation: core.JaxprEqn) -> Sources:
+def handed_back(equation: core.JaxprEqn) -> Sources:
     """Find the results that are mere operands, as which Flax's transforms return every variable."""
     name, params = equation.primitive.name, equation.params
     if name in ("jit", "remat2"):
@@ -105,7 +105,7 @@ def _handed_back(equation: core.JaxprEqn) -> Sources:
         sources = enumerate(_unchanged(params["body_jaxpr"]), first)
         return [place + skipped if at == place else None for place, at in sources]
     if name == "scan":
-        constants, carried = _scan_counts(equation)
+        constants, carried = scan_counts(equation)
         return [
             at
             if at is not None
@@ -124,7 +124,7 @@ def _unchanged(jaxpr: core.Jaxpr) -> Sources:
 
     for equation in jaxpr.eqns:
         if equation.primitive.name in RULES:
-            for result, at in zip(equation.outvars, _handed_back(equation), strict=True):
+            for result, at in zip(equation.outvars, handed_back(equation), strict=True):
                 sources[result] = None if at is None else source(equation.invars[at])
     return [source(variable) for variable in jaxpr.outvars]
 
@@ -185,7 +185,7 @@ def _while(replay: Replay, equation: core.JaxprEqn, operands: list[Value]) -> li
     return bodies.results(*lax.while_loop(lambda both: jnp.any(goes_on(both[0])), step, start))
 
 
-def _scan_counts(equation: core.JaxprEqn) -> tuple[int, int]:
+def scan_counts(equation: core.JaxprEqn) -> tuple[int, int]:
     """Count a scan's constants and carried values, whose shapes are the same inside and outside."""
 
     def count_equal(outer: Sequence[core.Var | core.Literal], inner: Sequence[core.Var]) -> int:
@@ -199,7 +199,7 @@ def _scan_counts(equation: core.JaxprEqn) -> tuple[int, int]:
 
 def _scan(replay: Replay, equation: core.JaxprEqn, operands: list[Value]) -> list[Value]:
     bodies, params = _Bodies(replay, equation, operands), equation.params
-    constants, carried = _scan_counts(equation)
+    constants, carried = scan_counts(equation)
     layered = [_layers(replay, value) for value in operands[constants + carried :]]
 
     def step(both: Carry, slices: list[PyTree]) -> tuple[Carry, Arrays]:
