@@ -15,22 +15,28 @@ from jaxquant._core.types import Shape
 from jaxquant._files import arrays, fields
 from jaxquant._files.arrays import Reader, Stored, Writer
 from jaxquant._files.fields import NULL, Record
-from jaxquant._ops.qtensor import QTensor
+from jaxquant._ops.qtensor import QTensor, TwoLevelQTensor
 from jaxquant._tensor import input_transform
 from jaxquant._tensor.input_transform import InputTransform
 from jaxquant._tensor.layout import Layout
+from jaxquant._tensor.levels import Levels
 from jaxquant._tensor.parts import Parts
+
+_LEVELS = "scale_steps", "minimum_steps", "scale_factor", "minimum_factor"
 
 
 def write(q: QTensor, name: str, writer: Writer) -> Record:
     layout, transform = q._layout, q.input_transform
-    tensors = {
-        "codes": writer.add(f"{name}.codes", q.packed, layout.interleaved),
-        "scale": writer.add(f"{name}.scale", q.scale),
-        "offset": writer.add(f"{name}.offset", q.offset),
-        "tensor_scale": writer.add(f"{name}.tensor_scale", q.tensor_scale),
-    }
-    Parts(q.packed, q.scale, q.offset, q.tensor_scale, layout).check()
+    tensors: Record = {"codes": writer.add(f"{name}.codes", q.packed, layout.interleaved)}
+    if isinstance(q, TwoLevelQTensor):
+        levels = {
+            field: writer.add(f"{name}.{field}", getattr(q.levels, field)) for field in _LEVELS
+        }
+        tensors["levels"] = levels | {"ratios": list(q.levels.ratio_by_axis)}
+    else:
+        for field in ("scale", "offset", "tensor_scale"):
+            tensors[field] = writer.add(f"{name}.{field}", getattr(q, field))
+        Parts(q.packed, q.scale, q.offset, q.tensor_scale, layout).check()
     return {
         "shape": list(q.shape),
         "dtype": q.dtype.name,
@@ -50,23 +56,41 @@ def write(q: QTensor, name: str, writer: Writer) -> Record:
 
 def read(record: Record, reader: Reader) -> QTensor:
     """A QTensor of `Stored` arrays that fit each other."""
-    optional = dict.fromkeys(("offset", "tensor_scale", "input_transform"), (dict, NULL))
-    required = {"scheme": dict, "codes": dict, "scale": dict, "differentiable": bool}
-    fields.checked(record, shape=list, dtype=str, last_axes=list, **required, **optional)
+    optional = dict, NULL
+    kinds: dict[str, Any] = {"scale": dict, "offset": optional, "tensor_scale": optional}
+    kinds = {"levels": dict} if "levels" in record else kinds
+    kinds |= {"scheme": dict, "codes": dict, "differentiable": bool, "input_transform": optional}
+    fields.checked(record, shape=list, dtype=str, last_axes=list, **kinds)
     shape = fields.read_shape(record["shape"])
     scheme = fields.read_settings(Scheme, record["scheme"])
     layout = _layout(scheme, shape, record["last_axes"], record["differentiable"])
-    q: Any = QTensor(
-        reader.take(record["codes"], layout.interleaved),  # type: ignore[arg-type]
-        reader.optional(record["scale"]),
-        reader.optional(record["offset"]),
-        reader.optional(record["tensor_scale"]),
-        checks.as_float_dtype(arrays.read_dtype(record["dtype"])),
-        layout,
-        input_transform=_read_transform(record["input_transform"], shape, reader),
-    )
+    codes: Any = reader.take(record["codes"], layout.interleaved)
+    dtype = checks.as_float_dtype(arrays.read_dtype(record["dtype"]))
+    transform = _read_transform(record["input_transform"], shape, reader)
+    if "levels" in record:
+        levels = _read_levels(record["levels"], reader)
+        q: QTensor = TwoLevelQTensor(codes, dtype, layout, input_transform=transform, levels=levels)
+    else:
+        scale, offset, top = (
+            reader.optional(record[f]) for f in ("scale", "offset", "tensor_scale")
+        )
+        q = QTensor(codes, scale, offset, top, dtype, layout, input_transform=transform)
     _check_arrays(q, shape)
     return q
+
+
+def _read_levels(record: Record, reader: Reader) -> Levels:
+    kinds = dict(zip(_LEVELS, [dict, (dict, NULL)] * 2, strict=True))
+    fields.checked(record, ratios=list, **kinds)
+    stored = {field: reader.optional(record[field]) for field in _LEVELS}
+    found = [array and array.dtype.name for array in stored.values()]
+    if found not in (
+        ["int8", None, "float16", None],
+        ["uint8", None, "float16", "float16"],
+        ["uint8", "uint8", "float16", "float16"],
+    ):
+        raise ValueError(f"two levels of scale cannot have the dtypes {found}.")
+    return Levels(**stored, ratios=fields.read_integers(record["ratios"], 1, 2**56))
 
 
 def _layout(scheme: Scheme, shape: Shape, last_axes: object, held: bool) -> Layout:
@@ -97,6 +121,10 @@ def _check_arrays(q: Any, shape: Shape) -> None:
     right_dtype = _is_float(q.packed) if layout.held else q.packed.dtype == codes
     needed = f"{'float' if layout.held else codes} codes of shape {tuple(stored)}"
     require(right_dtype and q.packed.shape == tuple(stored), q.packed, needed)
+    if isinstance(q, TwoLevelQTensor):
+        if scheme.symmetric != (q.levels.minimum_factor is None):
+            raise ValueError(f"{scheme} needs {'no ' * scheme.symmetric}minimums.")
+        return q.levels.check(grid)
     require(_is_float(q.scale) and q.scale.shape == grid, q.scale, f"float scales of shape {grid}")
     if q.offset is not None:
         fmt = format_of(scheme)

@@ -11,7 +11,7 @@ import numpy as np
 from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
 from jax.typing import DTypeLike
 
-from jaxquant._core import checks, exact, usage
+from jaxquant._core import blocks, checks, exact, usage
 from jaxquant._core.types import PyTree
 from jaxquant._ops import kernel_choice
 from jaxquant._ops.autodiff import Saved, cast_as, is_perturbed, varying_together
@@ -51,7 +51,7 @@ def dequantize(
         path = sharded.choose_path(Rounding(parts.layout), parts, dtype, implementation)
         return _dequantize(path, dtype, parts, transform)
 
-    return meshes.as_placed(placed, parts_of(q), q.input_transform)
+    return meshes.as_placed(placed, parts_of(q, with_levels=True), q.input_transform)
 
 
 @jax.jit
@@ -66,7 +66,7 @@ def take_rows(q: BaseQTensor, ids: jax.Array) -> jax.Array:
 
 def _take_rows(q: BaseQTensor, ids: jax.Array) -> jax.Array:
     taken = q[ids]
-    rows = _dequantize("xla", q.dtype, parts_of(taken), taken.input_transform)
+    rows = _dequantize("xla", q.dtype, parts_of(taken, with_levels=True), taken.input_transform)
     ids, count = ids.astype(jnp.int32), q.shape[0]
     inside = (ids >= -count) & (ids < count) | (count == 1)  # Flax ignores ids for a single row.
     return jnp.where(inside[..., None], rows, jnp.nan)
@@ -81,6 +81,8 @@ def _dequantize(
         undo = functools.partial(input_transform.apply, ndim=parts.ndim, transposed=True)
         values = meshes.left_to_xla(undo, lambda: meshes.spec_of(stored), transform, stored)
         return exact.narrow(values, dtype, keep=jnp.isinf(values))
+    if parts.levels is not None:
+        return _two_levels(path, dtype, parts, *parts.levels.products())
     if parts.tensor_scale is not None:
         scale = effective_scale(parts.scale, parts.tensor_scale)
         parts = dataclasses.replace(parts, scale=scale, tensor_scale=None)
@@ -91,6 +93,23 @@ def _dequantize(
     if shards := sharded.explicit_shards(Rounding(parts.layout), parts):
         return meshes.run(sharded.dequantize(shards, body, parts), meshes.mesh_of(parts), parts)
     return body(parts)
+
+
+def _two_levels(
+    path: Implementation, dtype: np.dtype, parts: Parts, scale: jax.Array, minimum: jax.Array | None
+) -> jax.Array:
+    """Compute `scale * code - minimum`, which rounds once, where an offset would round thrice."""
+    symmetric = Parts(parts.packed, scale, None, None, parts.layout)
+    if minimum is None:
+        return _dequantize(path, dtype, symmetric)
+    # XLA fuses both steps, and a kernel would write the values out between them.
+    values = _dequantize("xla" if path == "auto" else path, exact.working_dtype(dtype), symmetric)
+
+    def lowered(values: jax.Array, minimum: jax.Array) -> jax.Array:
+        values -= blocks.expand(minimum.astype(values.dtype), parts.shape, parts.block)
+        return exact.narrow(values, dtype, keep=jnp.isinf(values))
+
+    return meshes.left_to_xla(lowered, lambda: meshes.spec_of(values), values, minimum)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))

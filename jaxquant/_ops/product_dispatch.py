@@ -128,7 +128,9 @@ def _packed_product(
     wanted: _Settings, x: BaseOperand, weight: BaseQTensor, out_sharding: OutSharding
 ) -> jax.Array:
     """Choose a path for the product, tell `explain` of it, and run it."""
-    operands = parts_of(x) if isinstance(x, BaseQTensor) else x, parts_of(weight)
+    mesh = meshes.mesh_of(x, weight)  # Shards may cut a weight's super-blocks.
+    with_levels = not mesh.explicit_axes and not meshes.is_automatic(mesh)
+    operands = parts_of(x) if isinstance(x, BaseQTensor) else x, parts_of(weight, with_levels)
     division = _divide(*operands, wanted.axes, out_sharding)
     shards = division.abstract(*operands) if division else operands
     path: Implementation
@@ -258,7 +260,7 @@ def _forward(settings: _Settings, *primals: CustomVJPPrimal) -> tuple[jax.Array,
     keep_x = weight_wanted or isinstance(x, Parts)
     saved = [
         Saved(x if keep_x else None, (x_wanted, getattr(x, "dtype", None))),
-        Saved(weight, (weight_wanted, None)),
+        Saved(weight.lean(), (weight_wanted, None)),
     ]
     return _differentiable(settings, x, weight), saved
 
@@ -270,7 +272,7 @@ def _backward(
         return None, None
     if settings.sum_dtype is not None:
         dy, settings = dy.astype(settings.sum_dtype), dataclasses.replace(settings, sum_dtype=None)
-    x, weight = saved
+    x, weight = saved[0], dataclasses.replace(saved[1], arrays=saved[1].arrays.whole())
     swapped = dataclasses.replace(settings, axes=settings.axes.swapped())
     return _gradient(settings, x, weight.arrays, dy), _gradient(swapped, weight, x.arrays, dy)
 

@@ -2,12 +2,14 @@
 
 import dataclasses
 import functools
-from collections.abc import Sequence
-from typing import NoReturn
+import operator
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NoReturn
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.sharding import AbstractMesh, Mesh, PartitionSpec
 from jax.typing import DTypeLike
 
 from jaxquant._core import blocks, checks, codec, exact
@@ -16,11 +18,12 @@ from jaxquant._core.scheme import SCALE_DTYPES, Scheme, as_scheme, format_of
 from jaxquant._core.types import AnyArray, ArrayInput, PyTree
 from jaxquant._ops.products import OperandLike, matmul
 from jaxquant._ops.updates import At
+from jaxquant._tensor import indexing, reshaping
 from jaxquant._tensor import input_transform as transforms
-from jaxquant._tensor import reshaping
 from jaxquant._tensor.base import BaseQTensor, parts_of, with_transform
 from jaxquant._tensor.input_transform import InputTransform
 from jaxquant._tensor.layout import Layout
+from jaxquant._tensor.levels import Levels
 from jaxquant._tensor.parts import Parts, assemble
 
 
@@ -115,11 +118,118 @@ class QTensor(BaseQTensor):
         return matmul(other, self)
 
 
+def _computed(compute: Callable[["TwoLevelQTensor"], PyTree]) -> Any:
+    """The default of a field that is not stored, and is computed whenever it is read."""
+    return property(compute)
+
+
+@functools.partial(
+    jax.tree_util.register_dataclass,
+    data_fields=("packed", "levels", "input_transform", "_record"),
+    meta_fields=("dtype", "_layout", "_why"),
+    drop_fields=("_name",),
+)
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class TwoLevelQTensor(QTensor):
+    """A QTensor that stores `levels`, from which its float32 `scale` and `offset` are computed."""
+
+    scale: jax.Array = dataclasses.field(
+        init=False, default=_computed(lambda q: q._parameters()[0])
+    )
+    offset: jax.Array | None = dataclasses.field(
+        init=False, default=_computed(lambda q: q._parameters()[1])
+    )
+    tensor_scale: None = dataclasses.field(init=False, default=None)
+    levels: Levels = dataclasses.field(kw_only=True)
+
+    def transpose(self, *axes: int | Sequence[int] | None) -> "TwoLevelQTensor":
+        return _rearranged(operator.methodcaller("transpose", *map(_lasting, axes)), self)
+
+    def reshape(self, *shape: int | Sequence[int]) -> "TwoLevelQTensor":
+        return _rearranged(operator.methodcaller("reshape", *map(_lasting, shape)), self)
+
+    def __getitem__(self, key: indexing.Key) -> "TwoLevelQTensor":
+        return _rearranged(operator.itemgetter(key), self)
+
+    def partition_specs(
+        self, spec: PartitionSpec, mesh: Mesh | AbstractMesh | None = None
+    ) -> "TwoLevelQTensor":
+        specs = super().partition_specs(spec, mesh)
+        shapes = jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape, a.dtype), self)
+        of_factors = _of_super_blocks(shapes).partition_specs(spec, mesh)
+        levels = Levels(
+            *specs.levels.steps, of_factors.scale, of_factors.offset, self.levels.ratios
+        )
+        return dataclasses.replace(specs, levels=levels)
+
+    def _parameters(self) -> tuple[jax.Array, jax.Array | None]:
+        if isinstance(self.levels.scale_steps, jax.ShapeDtypeStruct):
+            return jax.eval_shape(Levels.in_one_level, self.levels)
+        self.levels.check(self.levels.scale_steps.shape)
+        return self.levels.in_one_level()
+
+    def _in_one_level(self) -> Any:
+        return _with_parameters(self, *self._parameters())
+
+
 type Operand = jax.Array | QTensor
+
+
+def _lasting[T](argument: T) -> T | tuple[int, ...]:
+    return tuple(argument) if isinstance(argument, Iterator) else argument
+
+
+def _with_parameters(q: QTensor, scale: jax.Array, offset: jax.Array | None) -> QTensor:
+    """A plain QTensor of the codes of `q`, with two arrays that have an entry for each block."""
+    arrays = q.packed, scale, offset, None
+    return QTensor(*arrays, q.dtype, q._layout, q._name, q.input_transform, _why=q._why)
+
+
+def _of_super_blocks(q: TwoLevelQTensor) -> QTensor:
+    """The codes of `q` in blocks that are its super-blocks, with its factors as their scales."""
+    sizes = zip(q._layout.block(q.ndim), q.levels.ratio_by_axis, strict=True)
+    layout = q._layout.with_block(tuple(size and size * ratio for size, ratio in sizes), q.shape)
+    return QTensor(q.packed, *q.levels.factors, None, q.dtype, layout)
+
+
+def _rearranged(operation: Callable[..., QTensor], *qs: TwoLevelQTensor) -> TwoLevelQTensor:
+    """Apply a shape operation to each level. If it cuts super-blocks, each block gets factors."""
+    for q in qs:
+        q.levels.check(q.levels.scale_steps.shape)
+    fine = operation(*(_with_parameters(q, *q.levels.steps) for q in qs))
+    try:
+        coarse = operation(*map(_of_super_blocks, qs))
+        ratios = _ratios(fine, coarse)
+    except ValueError:
+        coarse, ratios = (
+            operation(*(_with_parameters(q, *q.levels.spread().factors) for q in qs)),
+            (),
+        )
+    levels = Levels(fine.scale, fine.offset, coarse.scale, coarse.offset, ratios)
+    fields = fine.dtype, fine._layout, fine._name, fine.input_transform
+    return TwoLevelQTensor(fine.packed, *fields, levels=levels)
+
+
+def _ratios(fine: QTensor, coarse: QTensor) -> tuple[int, ...]:
+    """Count the blocks of `fine` in one of `coarse` along each axis, or raise if that varies."""
+    sizes = (q._layout.block(q.ndim) for q in (fine, coarse))
+    ratios = []
+    for count, supers, size, super_size in zip(
+        fine.scale.shape, coarse.scale.shape, *sizes, strict=True
+    ):
+        ratio = max(count // supers, 1) if supers else 1
+        if count != ratio * supers or (supers > 1 and super_size != ratio * (size or 0)):
+            raise ValueError("The super-blocks are not whole.")
+        ratios.append(ratio)
+    return tuple(ratios)
 
 
 def from_parts(parts: Parts, dtype: np.dtype, transform: InputTransform | None = None) -> QTensor:
     """The QTensor that holds `parts` and dequantizes to `dtype`."""
+    if parts.levels is not None:
+        return TwoLevelQTensor(
+            parts.packed, dtype, parts.layout, None, transform, levels=parts.levels
+        )
     arrays = parts.packed, parts.scale, parts.offset, parts.tensor_scale
     return QTensor(*arrays, dtype, parts.layout, input_transform=transform)
 
@@ -146,6 +256,10 @@ def concatenate(qs: Sequence[QTensor], axis: int = 0) -> QTensor:
         if not isinstance(q, QTensor):
             raise TypeError(f"concatenate takes QTensors, got {type(q).__name__}. Quantize it.")
     axis = checks.axis_index(axis, min(q.ndim for q in qs))
+    factored = [q for q in qs if isinstance(q, TwoLevelQTensor)]
+    kinds = {tuple(leaf.dtype for leaf in jax.tree.leaves(q.levels)) for q in factored}
+    if len(factored) == len(qs) and len(kinds) == 1:
+        return _rearranged(lambda *each: concatenate(each, axis), *factored)
     parts = reshaping.concatenate([parts_of(q) for q in qs], axis)
     transform = transforms.concatenate([q.input_transform for q in qs], [q.shape for q in qs], axis)
     return from_parts(parts, jnp.result_type(*(q.dtype for q in qs)), transform)

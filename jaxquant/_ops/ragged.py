@@ -222,7 +222,8 @@ def _by_tiles(
         transform, x_dtype = weight.input_transform, x.dtype
         if transform is not None:  # A transform may widen float16.
             x_dtype = transformed_products.input_dtype(transform, x_dtype)
-        planned = kernel.plan(x_dtype, parts_of(weight), height, busy, settings.dtype)
+        parts = parts_of(weight, with_levels=True)
+        planned = kernel.plan(x_dtype, parts, height, busy, settings.dtype)
         tiles = _tile(sizes, rows, planned.height)
         x = _take_rows(x, tiles.sources)
         if transform is not None:
@@ -280,7 +281,8 @@ def _at_once(
         weight = from_parts(parts, settings.dtype)
         return _tile_by_tile(settings, settings.on_xla, tiles, weight, experts)
 
-    return kernel_choice.run(settings.wanted, on_xla, planned, tiles, parts_of(weight), experts)
+    parts = parts_of(weight, with_levels=True)
+    return kernel_choice.run(settings.wanted, on_xla, planned, tiles, parts, experts)
 
 
 def _forward(

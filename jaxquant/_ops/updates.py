@@ -117,9 +117,9 @@ class At[Q: BaseQTensor]:
 
 def _write[Q: BaseQTensor](q: Q, update: BaseOperand, region: Region) -> Q:
     """Write an update that has the axes of `region.shape`, and broadcasts to it."""
-    parts = parts_of(q)
     if 0 in region.shape:
         return q
+    parts = parts_of(q := q._in_one_level())
     writing.check_whole_blocks(parts, region)
     transform = q.input_transform and transforms.in_region(q.input_transform, q.shape, region)
     if isinstance(update, BaseQTensor):

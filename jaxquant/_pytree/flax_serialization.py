@@ -16,7 +16,7 @@ from flax import serialization
 
 from jaxquant._core import usage
 from jaxquant._core.types import PyTree
-from jaxquant._ops.qtensor import QTensor
+from jaxquant._ops.qtensor import QTensor, TwoLevelQTensor
 from jaxquant._pytree.weight_states import PreparedWeight, ServedWeight, Weight
 
 _MEANING = "meaning"
@@ -83,3 +83,4 @@ def _require_same(saved: Mapping[str, object], wanted: Mapping[str, object]) -> 
 
 for _kind in (QTensor, ServedWeight, PreparedWeight):
     serialization.register_serialization_state(_kind, _to_state, _from_state)
+serialization.register_serialization_state(TwoLevelQTensor, _to_state, _from_state)

@@ -16,13 +16,14 @@ import numpy as np
 from jax.sharding import AbstractMesh, Mesh, PartitionSpec
 from jax.typing import DTypeLike
 
-from jaxquant._core import checks, codec, usage
+from jaxquant._core import blocks, checks, codec, usage
 from jaxquant._core.scheme import Scheme, format_of
 from jaxquant._core.types import PyTree, Shape
 from jaxquant._tensor import indexing, reshaping
 from jaxquant._tensor import input_transform as transforms
 from jaxquant._tensor.input_transform import InputTransform
 from jaxquant._tensor.layout import Layout, why_not_split
+from jaxquant._tensor.levels import Levels
 from jaxquant._tensor.parts import Parts
 
 
@@ -223,6 +224,10 @@ class BaseQTensor:
         specs = specs_for(self, cut_axes)
         return dataclasses.replace(specs, packed=packed, input_transform=transform)
 
+    def _in_one_level(self) -> Self:
+        """The tensor in a form whose `scale` and `offset` can be replaced."""
+        return self
+
     def _refuse(self, *args: object, **kwargs: object) -> NoReturn:
         message = (
             "A QTensor does not turn into an array by itself, because that would hide its cost. "
@@ -254,7 +259,7 @@ class BaseQTensor:
             if hasattr(self.packed, "dtype") and hasattr(self.packed, "shape"):
                 packed = f"{self.packed.dtype}{list(self.packed.shape)}"
             facts, size = [kind, f"block={scheme.block}"], [f"packed={packed}"]
-        facts += ["affine"] * (self.offset is not None)
+        facts += ["affine"] * (not scheme.symmetric or self.offset is not None)
         facts += ["transformed"] * (self.input_transform is not None)
         return f"QTensor({', '.join(facts + size)})"
 
@@ -303,9 +308,19 @@ def with_why[Q: BaseQTensor](q: Q, why: str) -> Q:
     return q if why == q._why.text else dataclasses.replace(q, _why=_Why(why))
 
 
-def parts_of(q: BaseQTensor) -> Parts:
-    """The tensor's arrays, checked against each other."""
-    parts = Parts(q.packed, q.scale, q.offset, q.tensor_scale, q._layout)
+def levels_of(q: BaseQTensor) -> Levels | None:
+    """The tensor's two levels of scale, if it has such."""
+    return getattr(q, "levels", None)
+
+
+def parts_of(q: BaseQTensor, with_levels: bool = False) -> Parts:
+    """The tensor's arrays, checked against each other. Its `levels` come only on request."""
+    if (levels := levels_of(q)) is None:
+        parts = Parts(q.packed, q.scale, q.offset, q.tensor_scale, q._layout)
+    else:
+        levels.check(blocks.grid(q.shape, q._layout.block(q.ndim)))
+        kept = levels if with_levels else None
+        parts = Parts(q.packed, *levels.in_one_level(), None, q._layout, kept)
     parts.check()
     if q.input_transform is not None:
         transforms.check(q.input_transform, parts.shape)

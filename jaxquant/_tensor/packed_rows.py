@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jaxquant._core import blocks, packing
 from jaxquant._core.contraction import Side
 from jaxquant._core.formats import Format
+from jaxquant._tensor.levels import Levels
 from jaxquant._tensor.parts import Parts, effective_scale
 
 
@@ -17,7 +18,8 @@ from jaxquant._tensor.parts import Parts, effective_scale
 class Rows:
     """Rows of `length` codes, in which each run of `group` shares a scale and an offset.
 
-    `packed` is (..., rows, bytes); `scale` and `offset` are (..., rows, groups).
+    `packed` is (..., rows, bytes); `scale` and `offset` are (..., rows, groups). Any `levels`
+    are as in `Parts`, and lie along the rows likewise.
     """
 
     packed: jax.Array
@@ -27,6 +29,7 @@ class Rows:
     interleaved: bool = dataclasses.field(metadata={"static": True})
     length: int = dataclasses.field(metadata={"static": True})
     group: int = dataclasses.field(metadata={"static": True})
+    levels: Levels | None = None
 
     def codes(self) -> jax.Array:
         return packing.unpack(self.packed, self.format, self.interleaved, self.length)
@@ -37,7 +40,7 @@ class Rows:
         scale, offset = jax.tree.map(
             lambda array: jnp.repeat(array, repeats, -1)[..., :count], (self.scale, self.offset)
         )
-        return dataclasses.replace(self, scale=scale, offset=offset, group=group)
+        return dataclasses.replace(self, scale=scale, offset=offset, group=group, levels=None)
 
 
 def run_block(parts: Parts, side: Side) -> tuple[list[int], int]:
@@ -77,4 +80,15 @@ def rows_of(parts: Parts, side: Side) -> Rows:
     if parts.tensor_scale is not None:
         scale = effective_scale(scale, parts.tensor_scale)
     scale, offset = jax.tree.map(per_run, (scale, parts.offset))
-    return Rows(packed, scale, offset, fmt, interleaved, length, group)
+    levels = parts.levels and _levels_in_rows(parts.levels, side, (batch, count, length / group))
+    return Rows(packed, scale, offset, fmt, interleaved, length, group, levels)
+
+
+def _levels_in_rows(levels: Levels, side: Side, shape: tuple[int, int, float]) -> Levels | None:
+    """Arrange `levels` as scales of `shape` are, if each super-block is one run of a row."""
+    grid, ratios = levels.scale_steps.shape, levels.ratio_by_axis
+    along = (tuple(each[axis] for axis in side.contracted) for each in (grid, ratios))
+    ratio = blocks.run_length(*along)
+    if side.sizes(grid) != shape or ratio != math.prod(ratios):
+        return None
+    return dataclasses.replace(jax.tree.map(side.flatten, levels), ratios=(math.prod(ratios),))

@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -11,6 +12,7 @@ from jaxquant._core import blocks, exact
 from jaxquant._core.blocks import Block
 from jaxquant._core.types import Axes, Shape
 from jaxquant._tensor.layout import Layout
+from jaxquant._tensor.levels import Levels
 
 type Parameters = tuple[jax.Array, jax.Array | None, jax.Array | None]
 
@@ -22,6 +24,9 @@ class Parts:
 
     `scale` and `offset` have one entry per block. Along each axis, `tensor_scale` has one entry, or
     as many as `scale` once tensors have been stacked or concatenated.
+
+    Any `levels` are the two that `scale` and `offset` were computed from. Code that reads those in
+    their place lets XLA drop that computation, and all other code may ignore them.
     """
 
     packed: jax.Array
@@ -29,6 +34,7 @@ class Parts:
     offset: jax.Array | None
     tensor_scale: jax.Array | None
     layout: Layout = dataclasses.field(metadata={"static": True})
+    levels: Levels | None = None
 
     @property
     def ndim(self) -> int:
@@ -59,6 +65,19 @@ class Parts:
     def map_parameters(self, fn: Callable[[jax.Array], jax.Array]) -> Parameters:
         """Apply `fn` to the scale, the offset and the tensor scale, and return all three."""
         return jax.tree.map(fn, (self.scale, self.offset, self.tensor_scale))
+
+    def lean(self) -> "Parts":
+        """These parts without what `whole` can compute again, to keep for a backward pass."""
+        nothing: Any = None
+        return (
+            self if self.levels is None else dataclasses.replace(self, scale=nothing, offset=None)
+        )
+
+    def whole(self) -> "Parts":
+        """The inverse of `lean`."""
+        if self.levels is None:
+            return self
+        return Parts(self.packed, *self.levels.in_one_level(), None, self.layout, self.levels)
 
     def layout_for(self, shape: Shape, block: Block, last: Sequence[int]) -> Layout:
         """The layout of a rearrangement of this tensor."""

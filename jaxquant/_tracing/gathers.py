@@ -65,6 +65,7 @@ class Gather:
         fill, inside = self.equation.params["fill_value"], self._in_range()
 
         def codes(q: QTensor) -> QTensor:
+            q = q._in_one_level()
             has_own_scales = np.broadcast_shapes(q.scale.shape, inside.shape) == q.scale.shape
             if not (math.isnan(fill) and has_own_scales):
                 raise ValueError(

@@ -12,13 +12,14 @@ from tqdm import tqdm
 
 from jaxquant._core import checks, formats, packing
 from jaxquant._core.scheme import Scheme, format_of
-from jaxquant._core.types import Shape
+from jaxquant._core.types import PyTree, Shape
 from jaxquant._files.tensor_file import aligned_empty
-from jaxquant._ops.qtensor import QTensor, from_parts
+from jaxquant._ops.qtensor import QTensor, TwoLevelQTensor, from_parts
 from jaxquant._pytree import placement
 from jaxquant._tensor.base import with_transform
 from jaxquant._tensor.input_transform import InputTransform
 from jaxquant._tensor.layout import Layout
+from jaxquant._tensor.levels import Levels
 from jaxquant._tensor.parts import Parts
 
 type Tensor = QTensor | jax.Array | np.ndarray
@@ -70,7 +71,8 @@ class Builder:
         """Build a QTensor that is packed along its last axis. All other axes count as its rows.
 
         `read(rows)` gives the codes of those rows. It also gives their scales and any offsets,
-        unless `parameters` holds the whole scale, offset and tensor scale, in that order.
+        unless `parameters` holds the whole scale, offset and tensor scale, in that order. Integers
+        in place of the scales are the first of the arrays of `Levels`.
         """
         fmt = format_of(scheme)
         if self.widen and fmt.kind == "integer":
@@ -86,7 +88,10 @@ class Builder:
                 codes = np.asarray(_pack(codes, layout.format, layout.interleaved))
             return [codes, *rest]
 
-        packed, scale, offset, factor = [*_gather(stored, shape), *parameters, None, None][:4]
+        gathered = _gather(stored, shape)
+        if len(gathered) > 1 and gathered[1].dtype.kind in "iu":
+            return self._in_two_levels(layout, dtype, *gathered)
+        packed, scale, offset, factor = [*gathered, *parameters, None, None][:4]
         assert packed is not None and scale is not None
         for name, array in (("its scale", scale), ("its offset", offset), ("its scale", factor)):
             if array is not None and array.dtype.kind not in "iu":
@@ -100,6 +105,18 @@ class Builder:
         if permutation is None and input_scale is None:
             return q
         return with_transform(q, InputTransform(-1, scale=input_scale, permutation=permutation))
+
+    def _in_two_levels(
+        self, layout: Layout, dtype: DTypeLike, packed: np.ndarray, *arrays: np.ndarray
+    ) -> QTensor:
+        steps = [array for array in arrays if array.dtype.kind in "iu"]
+        factors, ratio = arrays[len(steps) :], arrays[0].shape[-1] // arrays[-1].shape[-1]
+        for factor in factors:
+            checks.require("its scale", factor, np.isfinite, "must be finite: the file is damaged")
+        fields: list[PyTree] = [*[*steps, None][:2], *[*factors, None][:2], (ratio,)]
+        codes, levels = jax.device_put((packed, Levels(*fields)))
+        dtype = jnp.dtype(dtype if self.dtype is None else self.dtype)
+        return TwoLevelQTensor(codes, dtype, layout, levels=levels)
 
 
 def _gather(read: Callable[[slice], list[np.ndarray]], shape: Shape) -> list[np.ndarray]:

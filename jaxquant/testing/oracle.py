@@ -25,6 +25,7 @@ from jaxquant.testing._blocks import grid_shape, reduce_blocks, spread
 from jaxquant.testing._clipping import clipped_range
 from jaxquant.testing._floats import as_float, flush, largest, round_up, snap, working_dtype
 from jaxquant.testing._formats import Codebook, Integers, QuantizedLike, format_of
+from jaxquant.testing._levels import in_two_levels
 from jaxquant.testing._transforms import transformed
 
 __all__ = [
@@ -171,7 +172,8 @@ def dequantize(q: QuantizedLike, dtype: DTypeLike | None = None) -> np.ndarray:
     """
     dtype = np.dtype(q.dtype if dtype is None else dtype)
     step, level = _factors(q, working_dtype(q.dtype, dtype))
-    product = transformed(q, flush(step * level), transposed=True)
+    product = in_two_levels(q, _entries(q, step.dtype)) if hasattr(q, "levels") else step * level
+    product = transformed(q, flush(product), transposed=True)
     saturated = np.clip(product, -largest(dtype), largest(dtype))
     product = np.where(np.isfinite(level), saturated, product)
     if product.dtype == np.float64 and dtype != np.float64:
@@ -259,8 +261,10 @@ def values(q: _Operand) -> np.ndarray:
     """
     if not hasattr(q, "unpack"):
         return as_float(q).astype(np.float64)
-    step, level = _factors(cast(QuantizedLike, q), np.dtype(np.float64))
-    return transformed(q, np.asarray(step * level), transposed=True)
+    tensor, wide = cast(QuantizedLike, q), np.dtype(np.float64)
+    step, level = _factors(tensor, wide)
+    product = in_two_levels(q, _entries(tensor, wide)) if hasattr(q, "levels") else step * level
+    return transformed(q, np.asarray(product), transposed=True)
 
 
 def matmul(a: _Operand, b: _Operand) -> np.ndarray:
@@ -377,15 +381,20 @@ def _step(scale: ArrayLike, tensor_scale: _Given, dtype: np.dtype) -> np.ndarray
     return np.where(exact == 0, exact, np.copysign(magnitude, exact)).astype(dtype)
 
 
-def _factors(q: QuantizedLike, dtype: np.dtype) -> tuple[np.ndarray, np.ndarray]:
-    """The step and the level `code - offset` of each element, whose product is its value."""
-    fmt, codes, block = format_of(q.scheme), np.asarray(q.unpack()), q.scheme.block
+def _entries(q: QuantizedLike, dtype: np.dtype) -> np.ndarray:
+    """The number that each code stands for, before its scale and offset."""
+    fmt, codes = format_of(q.scheme), np.asarray(q.unpack())
     # The codes of a differentiable tensor are a codebook's entries, and not their indices.
     is_index = isinstance(fmt, Codebook) and codes.dtype.kind != "f"
-    level = np.asarray(fmt.levels()[codes] if is_index else codes, dtype)
+    return np.asarray(fmt.levels()[codes] if is_index else codes, dtype)
+
+
+def _factors(q: QuantizedLike, dtype: np.dtype) -> tuple[np.ndarray, np.ndarray]:
+    """The step and the level `code - offset` of each element, whose product is its value."""
+    level, block = _entries(q, dtype), q.scheme.block
     if q.offset is not None:
-        level = level - spread(np.asarray(q.offset).astype(dtype), codes.shape, block)
-    return spread(_step(q.scale, q.tensor_scale, dtype), codes.shape, block), level
+        level = level - spread(np.asarray(q.offset).astype(dtype), level.shape, block)
+    return spread(_step(q.scale, q.tensor_scale, dtype), level.shape, block), level
 
 
 def _position(x: ArrayLike, q: Quantized, *, calibrated: bool) -> tuple[np.ndarray, np.ndarray]:

@@ -1,7 +1,8 @@
 """GGUF's block types. Each function takes one block's bytes in each row.
 
-It returns the codes, the scales and any offsets, again with a row for each block. The K types have
-256 codes, in groups whose small integer scales share a float16 factor. That product needs float32.
+It returns the codes, the scales and any offsets, again with a row for each block. The K types and
+IQ4_XS have 256 codes, in groups whose small integer scales share a float16 factor. For those, the
+codes are followed by the arrays of `Levels`.
 """
 
 import functools
@@ -27,10 +28,6 @@ def _planes(data: np.ndarray, bits: int, run: int) -> np.ndarray:
 
 def _float16(blocks: np.ndarray, at: int) -> np.ndarray:
     return blocks[:, at : at + 2].copy().view(np.float16)
-
-
-def _times(factor: np.ndarray, integers: np.ndarray) -> np.ndarray:
-    return factor.astype(np.float32) * integers
 
 
 def _affine(codes: np.ndarray, scale: np.ndarray, minimum: np.ndarray) -> Decoded:
@@ -67,15 +64,14 @@ def _q8_0(blocks: np.ndarray) -> Decoded:
 
 
 def _q2_k(blocks: np.ndarray) -> Decoded:
-    scale = _times(_float16(blocks, 80), blocks[:, :16] & 15)
-    minimum = _times(-_float16(blocks, 82), blocks[:, :16] >> 4)
-    return _affine(_planes(blocks[:, 16:80], 2, 32), scale, minimum)
+    codes = _planes(blocks[:, 16:80], 2, 32)
+    return codes, blocks[:, :16], _float16(blocks, 80), _float16(blocks, 82)
 
 
 def _q3_k(blocks: np.ndarray) -> Decoded:
     codes = _planes(blocks[:, 32:96], 2, 32) | _planes(blocks[:, :32], 1, 32) << 2
     steps = _planes(blocks[:, 96:104], 4, 8) | _planes(blocks[:, 104:108], 2, 4) << 4
-    return signed_codes(codes, 3), _times(_float16(blocks, 108), signed_codes(steps, 6))
+    return signed_codes(codes, 3), signed_codes(steps, 6), _float16(blocks, 108)
 
 
 def _q4_k(blocks: np.ndarray, fifth_bit: bool = False) -> Decoded:
@@ -86,14 +82,13 @@ def _q4_k(blocks: np.ndarray, fifth_bit: bool = False) -> Decoded:
     # bits in what those bytes leave, and their low four in the next four bytes.
     first = blocks[:, 4:12] & 63
     last = _planes(blocks[:, 12:16], 4, 4) | blocks[:, 4:12] >> 6 << 4
-    scale = _times(_float16(blocks, 0), np.hstack([first[:, :4], last[:, :4]]))
-    minimum = _times(-_float16(blocks, 2), np.hstack([first[:, 4:], last[:, 4:]]))
-    return _affine(codes, scale, minimum)
+    scales, minimums = (np.hstack([first[:, half], last[:, half]]) for half in np.s_[:4, 4:])
+    return codes, scales, minimums, _float16(blocks, 0), _float16(blocks, 2)
 
 
 def _q6_k(blocks: np.ndarray) -> Decoded:
     codes = _planes(blocks[:, :128], 4, 64) | _planes(blocks[:, 128:192], 2, 32) << 4
-    return signed_codes(codes, 6), _times(_float16(blocks, 208), blocks[:, 192:208].view(np.int8))
+    return signed_codes(codes, 6), blocks[:, 192:208].view(np.int8), _float16(blocks, 208)
 
 
 def _iq4_nl(blocks: np.ndarray) -> Decoded:
@@ -102,7 +97,7 @@ def _iq4_nl(blocks: np.ndarray) -> Decoded:
 
 def _iq4_xs(blocks: np.ndarray) -> Decoded:
     steps = _planes(blocks[:, 4:8], 4, 1) | _planes(blocks[:, 2:4], 2, 1) << 4
-    return _planes(blocks[:, 8:], 4, 16), _times(_float16(blocks, 0), signed_codes(steps, 6))
+    return _planes(blocks[:, 8:], 4, 16), signed_codes(steps, 6), _float16(blocks, 0)
 
 
 def _mxfp4(blocks: np.ndarray) -> Decoded:

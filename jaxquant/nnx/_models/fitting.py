@@ -45,7 +45,7 @@ def recipe_for(q: QTensor, plan: Plan, wanted: Recipe | None) -> Recipe:
 
 def laid_out(q: QTensor, plan: Plan) -> QTensor:
     """The same codes and scales, with stacked layers first and the contracted axes last."""
-    parts, count = parts_of(q), q.ndim - len(plan.shape)
+    parts, count = parts_of(q, with_levels=True), q.ndim - len(plan.shape)
     free, contracted = (
         tuple(count + axis for axis in axes) for axes in (plan.axes.free, plan.axes.contracted)
     )
@@ -68,4 +68,6 @@ def _stored_as(layout: Layout, count: int, parts: Parts) -> Parts:
         return jnp.broadcast_to(array, stack + array.shape[count:])
 
     scale, offset, top = jax.tree.map(per_layer, (parts.scale, parts.offset, parts.tensor_scale))
-    return Parts(layout.store(parts.codes()), scale, offset, top, layout)
+    has_layers = all(size == 1 for size in parts.block[:count])
+    levels = parts.levels if has_layers else None
+    return Parts(layout.store(parts.codes()), scale, offset, top, layout, levels)

@@ -58,9 +58,15 @@ def load_float(thread: Thread, source: Buffer, index: Value) -> Register:
     return to_float32(thread, thread.load(source, index * size, size)[0], source.dtype)
 
 
+def super_group_of(rows: Rows) -> int | None:
+    """The codes that share a factor, if the rows have two levels that `product.Block` can read."""
+    size = rows.group * math.prod(rows.levels.ratios) if rows.levels else 0
+    return size if rows.group in (16, 32) and size in (128, 256, 512) else None
+
+
 def parameters_of(rows: Rows, groups_first: bool) -> list[jax.Array]:
-    """The scales and any offsets, in dtypes that `to_float32` takes."""
-    arrays = [array for array in (rows.scale, rows.offset) if array is not None]
+    """The scales and any offsets, or the arrays of two levels, in dtypes for `to_float32`."""
+    arrays = jax.tree.leaves(rows.levels if super_group_of(rows) else (rows.scale, rows.offset))
     arrays = [a if a.dtype.name in _LOADED else a.astype(jnp.float32) for a in arrays]
     return [array.mT if groups_first else array for array in arrays]
 
@@ -131,9 +137,27 @@ class Decoder:
                     rest = thread.to_pair((nearest - offset[0]) * scale, self.dtype)
                 biases.append(self.bias_of(nearest))
             factors.append((thread.to_pair(scale * (1 / self.unit), self.dtype), rest))
+        return self._times(self.decode(words, biases), factors)
+
+    def less_minimums(
+        self, words: Sequence[Register], groups: Sequence[Sequence[Register]]
+    ) -> list[Register]:
+        """`scaled`, where each part has a scale and a minimum, which comes off after scaling."""
+        thread, biases, factors = self.thread, [], []
+        for scale, minimum in groups:
+            nearest = self._nearest_code(minimum / scale)
+            biases.append(self.bias_of(nearest))
+            rest = thread.to_pair(nearest * scale - minimum, self.dtype)
+            factors.append((thread.to_pair(scale * (1 / self.unit), self.dtype), rest))
+        return self._times(self.decode(words, biases), factors)
+
+    def _times(
+        self, pairs: Sequence[Register], factors: Sequence[tuple[Register, Register]]
+    ) -> list[Register]:
+        """Multiply each equal part of a run by one pair, and add another."""
         return [
-            thread.multiply_add(pair, *factors[i * len(factors) // PAIRS], self.dtype)
-            for i, pair in enumerate(self.decode(words, biases))
+            self.thread.multiply_add(pair, *factors[i * len(factors) // PAIRS], self.dtype)
+            for i, pair in enumerate(pairs)
         ]
 
     def _nearest_code(self, value: Register) -> Register:

@@ -84,6 +84,7 @@ def problem_of(m: int, x_dtype: np.dtype, rows: Rows, groups_first: bool) -> pla
         groups_first=groups_first,
         x_dtype=np.dtype(jnp.float16 if x_dtype == jnp.float32 else x_dtype),
         card=device.target(),
+        super_group=codes.super_group_of(rows),
     )
 
 

@@ -1,5 +1,6 @@
 """Packed rows as a dense matrix, for products that have so many tokens that a second pass pays."""
 
+import dataclasses
 import functools
 import math
 import operator
@@ -33,6 +34,7 @@ def expand(
     groups_first: bool, dtype: np.dtype, interpret: bool, rows: Rows, factor: jax.Array | None
 ) -> jax.Array:
     """The values of `rows` times `factor`, in bfloat16 or float32. For int8, `code - offset`."""
+    rows = dataclasses.replace(rows, levels=None)
     count, run_bytes = len(rows.packed), RUN * dtype.itemsize
     if count * rows.length * dtype.itemsize >= ADDRESSABLE:
         cuts = np.s_[: count // 2], np.s_[count // 2 :]

@@ -25,9 +25,10 @@ class Problem:
 
     Attributes:
         group: the codes that share a scale, a power of two. None is a whole row.
-        parameters: the dtypes of the scales and of any offsets.
+        parameters: the dtypes of the scales and of any offsets, or of the arrays of `Levels`.
         groups_first: whether those lie as (groups, n), and not as (n, groups).
         launches: the number of such products that share the card, as experts do.
+        super_group: the codes that share a factor, if the parameters are those of two levels.
     """
 
     m: int
@@ -40,6 +41,18 @@ class Problem:
     x_dtype: np.dtype
     card: Card
     launches: int = 1
+    super_group: int | None = None
+
+    @property
+    def has_minimums(self) -> bool:
+        """Whether a group's second number comes off its scaled codes, and so is no offset."""
+        return self.super_group is not None and len(self.parameters) > 2
+
+    @property
+    def groups(self) -> list[int]:
+        """The codes that share an entry of each of the parameters. Two levels end in factors."""
+        factors = [self.super_group] * (1 + self.has_minimums) if self.super_group else []
+        return [self.group or STEP] * (len(self.parameters) - len(factors)) + factors
 
     @property
     def groups_in_step(self) -> int:
@@ -113,8 +126,10 @@ class Plan:
         codes = Tile(0, self.rows, self.tile_k * bits // 8, RUN * bits // 8)
         size = problem.x_dtype.itemsize
         tiles = [codes, Tile(codes.end, self.tokens(problem), size * self.tile_k, size * RUN)]
-        for dtype in problem.parameters if problem.group else ():
-            groups = math.ceil(self.tile_k / (problem.group or STEP))
+        for dtype, group in (
+            zip(problem.parameters, problem.groups, strict=True) if problem.group else ()
+        ):
+            groups = math.ceil(self.tile_k / group)
             rows, columns = (groups, self.rows) if problem.groups_first else (self.rows, groups)
             width = max(columns * dtype.itemsize, 4)
             tiles.append(Tile(tiles[-1].end, rows, width, 8 if problem.groups_first else 4))

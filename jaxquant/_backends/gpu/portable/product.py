@@ -12,7 +12,7 @@ import dataclasses
 import functools
 import math
 import operator
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -190,8 +190,10 @@ class Block:
             ),
             (x_tile, self.x, (self.first_token, step * x_tile.width), (whole_tokens, whole_k)),
         ]
-        for tile, source in zip(parameter_tiles, self.parameters, strict=False):
-            group, size = self.first_group(step), source.dtype.itemsize
+        for tile, source, length in zip(
+            parameter_tiles, self.parameters, problem.groups, strict=False
+        ):
+            group, size = self.first_group(step, length), source.dtype.itemsize
             if problem.groups_first:
                 copies.append((tile, source, (group, self.first_row * size), (whole_k, whole_rows)))
             else:
@@ -200,9 +202,9 @@ class Block:
         for tile, source, corner, is_whole in copies:
             tile.fetch(self.thread, WARP * plan.warps, source, corner, stage, is_whole)
 
-    def first_group(self, step: Register) -> Register:
-        """The group of a row in which a stage begins."""
-        return step * self.plan.tile_k // (self.problem.group or STEP)
+    def first_group(self, step: Register, length: int) -> Register:
+        """The group of `length` codes in which a stage begins."""
+        return step * self.plan.tile_k // length
 
     def group_of_warp(self) -> Register:
         """The group within a stage in which this warp's step begins."""
@@ -233,21 +235,50 @@ class Block:
         self, step: Register, stage: Register, row: int, group: Register
     ) -> list[Register]:
         """The parameters of a group within a stage, `row` rows below this thread's first row."""
-        problem, values = self.problem, []
-        if problem.group is None:
+        if self.problem.group is None:
             return self.of_rows[row // 8]
-        for tile, dtype in zip(self.tiles[2:], problem.parameters, strict=True):
-            size = dtype.itemsize
-            if problem.groups_first:
-                at = tile.place(group, (self.row + row) * size) + stage
-            else:
-                # A tile of fewer than 4 bytes a row was copied with its neighbours.
-                skipped = self.first_group(step) * size & 3
-                at = tile.place(self.row, group * size) + skipped + stage + row * tile.pitch
-            values.append(
-                codes.to_float32(self.thread, self.thread.load_shared(at, size)[0], dtype)
-            )
+        values = (
+            codes.to_float32(self.thread, self.read_word(i, step, stage, row, group), dtype)
+            for i, dtype in enumerate(self.problem.parameters)
+        )
         return self.with_factor(*values)
+
+    def read_groups(
+        self, step: Register, stage: Register, row: int, groups: Iterable[Register]
+    ) -> list[list[Register]]:
+        """`read_parameters` for groups of this warp's step. Two levels are multiplied out."""
+        problem, thread, dtypes = self.problem, self.thread, self.problem.parameters
+        if problem.super_group is None:
+            return [self.read_parameters(step, stage, row, group) for group in groups]
+        first_factor = problem.groups.index(problem.super_group)
+        super_group = self.k_warp * STEP // problem.super_group
+        factors = [
+            codes.to_float32(thread, self.read_word(i, step, stage, row, super_group), dtypes[i])
+            for i in range(first_factor, len(dtypes))
+        ]
+
+        def of_group(group: Register) -> list[Register]:
+            words = [self.read_word(i, step, stage, row, group) for i in range(first_factor)]
+            if len(words) < len(factors):
+                words = [words[0] & 15, words[0] >> 4]
+            pairs = zip(words, (dtypes[0], dtypes[first_factor - 1]), factors, strict=False)
+            return [codes.to_float32(thread, word, dtype) * factor for word, dtype, factor in pairs]
+
+        return list(map(of_group, groups))
+
+    def read_word(
+        self, parameter: int, step: Register, stage: Register, row: int, group: Register
+    ) -> Register:
+        """The bits of one of the parameters, for a group of that parameter's own length."""
+        problem, tile = self.problem, self.tiles[2 + parameter]
+        size = problem.parameters[parameter].itemsize
+        if problem.groups_first:
+            at = tile.place(group, (self.row + row) * size) + stage
+        else:
+            # A tile of fewer than 4 bytes a row was copied with its neighbours.
+            skipped = self.first_group(step, problem.groups[parameter]) * size & 3
+            at = tile.place(self.row, group * size) + skipped + stage + row * tile.pitch
+        return self.thread.load_shared(at, size)[0]
 
     def read_x(self, stage: Register, first_column: int) -> list[Register]:
         """This thread's pairs of x for a tile of 8 columns."""
@@ -284,18 +315,21 @@ class Block:
         def scaled_weights(row: int) -> list[Register]:
             group = problem.group or STEP
             groups = [(self.run * RUN + i) // group for i in range(0, RUN, group)]
-            parameters = [self.read_parameters(step, stage, row, group) for group in groups]
+            parameters = self.read_groups(step, stage, row, groups)
+            if problem.has_minimums:
+                return decoder.less_minimums(words(row), parameters)
             return decoder.scaled(words(row), parameters, problem.parameters[-1].kind in "iu")
 
         def parameters_of_sums(row: int) -> list[list[Register]]:
             """The parameters for this thread's two columns, which are the same in every tile."""
             columns = (2 * self.place_in_quad + i for i in range(min(problem.phases, 2)))
             groups = (self.group_of_warp() + (c & problem.phases - 1) for c in columns)
-            return ([self.read_parameters(step, stage, row, group) for group in groups] * 2)[:2]
+            return (self.read_groups(step, stage, row, groups) * 2)[:2]
 
         # An offset comes off a whole sum, times the sum of x, so that it need not fit in 16 bits.
         x_sums: list[list[Register]] = []
-        if len(problem.parameters) == 2 and not problem.scales_weights:
+        has_offsets = len(problem.parameters) == 2 and problem.super_group is None
+        if (has_offsets or problem.has_minimums) and not problem.scales_weights:
             ones = [codes.pair_of(decoder.unit, decoder.unit, problem.x_dtype)] * PAIRS
             x_sums = [self.add_products([self.zero] * 4, ones, ones, x) for x in xs]
         added: Sums = []
@@ -311,9 +345,14 @@ class Block:
             added.append([])
             for i, x in enumerate(xs):
                 parts = self.add_products([self.zero] * 4, top, bottom, x)
+                total = totals[i]
                 if x_sums:
-                    parts = [parts[j] - parameters[j][1] * x_sums[i][j % 2] for j in range(4)]
-                added[-1].append([totals[i][j] + parts[j] * parameters[j][0] for j in range(4)])
+                    lower = [parameters[j][1] * x_sums[i][j % 2] for j in range(4)]
+                    if has_offsets:
+                        parts = list(map(operator.sub, parts, lower))
+                    else:
+                        total = list(map(operator.sub, total, lower))
+                added[-1].append([total[j] + parts[j] * parameters[j][0] for j in range(4)])
         return added
 
     def share(self, sums: Sums, token_scales: Sequence[Register]) -> None:

@@ -10,13 +10,15 @@ import numpy as np
 from jaxquant._backends import batching
 from jaxquant._backends.gpu import device, weight_only
 from jaxquant._backends.gpu.mosaic import decoding
+from jaxquant._backends.gpu.portable import codes, one_token
 from jaxquant._backends.gpu.portable import entry as portable
-from jaxquant._backends.gpu.portable import one_token
 from jaxquant._backends.gpu.sm90.weight_only import launch, planning
 from jaxquant._backends.gpu.sm90.weight_only.block import Config
 from jaxquant._backends.kernel import Product, ProductKernel
 from jaxquant._core.types import PyTree
 from jaxquant._tensor.packed_rows import Rows
+
+_MOST_TOKENS_ON_LEVELS = 32
 
 
 def _why_not(product: Product) -> str | None:
@@ -38,6 +40,11 @@ def problem_of(m: int, x_dtype: np.dtype, rows: Rows, dtype: np.dtype) -> planni
     )
 
 
+def prefers_levels(tokens: int, rows: Rows) -> bool:
+    """Whether the portable kernel, which reads two levels, beats multiplying those out first."""
+    return codes.super_group_of(rows) is not None and tokens <= _MOST_TOKENS_ON_LEVELS
+
+
 def multiply(
     groups_first: bool,
     dtype: np.dtype,
@@ -51,6 +58,8 @@ def multiply(
     rows, factor = weight
     if experts is None and one_token.takes(x, rows):
         return one_token.multiply(dtype, interpret, x, rows, factor)
+    if experts is None and prefers_levels(len(x.packed if isinstance(x, Rows) else x), rows):
+        return portable.multiply(groups_first, dtype, interpret, x, weight)
     x, token_scale = weight_only.in_16_bits(x)
     if token_scale is not None:
         y = multiply(groups_first, np.dtype(np.float32), interpret, x, weight, experts, plan)
