@@ -27,7 +27,13 @@ from llama_command import DEFAULT_MODEL
 from llama_files import load_tokenizer
 
 TOKENS = 1024  # These start the text, and the example calibrates on its end.
-CASES = {"w4a16": "gptq", "w8a8": "rtn", "fp8": "rtn", "Q4_0": "gptq", "Q8_0": "rtn"}
+CASES = {  # These are the example's flags.
+    "w4a16": "--recipe w4a16",
+    "w8a8": "--recipe w8a8 --method rtn",
+    "w8a8-plain": "--recipe w8a8 --method rtn --no-smoothing",
+    "Q4_0": "--recipe Q4_0",
+    "Q8_0": "--recipe Q8_0 --method rtn",
+}
 
 
 @jax.jit
@@ -60,7 +66,9 @@ def in_llama_cpp(program: str, file: Path, tokens: np.ndarray) -> np.ndarray:
     """llama.cpp reads the text itself, which checks the exported tokenizer too."""
     text, result = file.with_name("text.txt"), file.with_name("logits.gguf")
     text.write_text(load_tokenizer(DEFAULT_MODEL).decode(tokens[0].tolist()), "utf-8")
-    _run([program, "-m", file, "-f", text, "--no-escape", "-o", result, "-c", "2048", "-t", "1"])
+    # From 32 tokens at once, it would hand dequantized weights to BLAS in place of its own kernels.
+    options = "--no-escape", "--ctx-size", "2048", "--ubatch-size", "16", "--threads", "1"
+    _run([program, "--model", file, "--file", text, "--output", result, *options])
     found = jq.interop.load_gguf(result)
     np.testing.assert_array_equal(found["tokens"], tokens[0])
     return np.asarray(found["logits"]).reshape(1, tokens.size, -1)  # It names its axes in reverse.
@@ -72,37 +80,36 @@ def _run(command: list[str | Path]) -> None:
         sys.exit(f"{command[0]} failed:\n{done.stderr[-4000:]}")
 
 
-def row(args: argparse.Namespace, recipe: str, tokens: np.ndarray, folder: Path) -> list[str]:
+def row(args: argparse.Namespace, flags: str, tokens: np.ndarray, folder: Path) -> list[str]:
+    recipe = flags.split()[1]
     is_gguf = recipe in export_llama.GGUF_BITS
     output = folder / ("model.gguf" if is_gguf else "model")
-    flags = [str(output), "--recipe", recipe, "--method", CASES[recipe]]
-    model = export_llama.export(export_llama.parse_arguments(flags))
+    model = export_llama.export(export_llama.parse_arguments([str(output), *flags.split()]))
     ours = logits_of(model, tokens)
     if is_gguf:
         theirs = in_llama_cpp(args.llama_results, output, tokens)
     else:
         theirs = in_transformers(args.python, output, tokens)
-    figures = [f"{kl(ours, other):.1e}" for other in (theirs, logits_of(nudged(model), tokens))]
-    if is_gguf or jq.Recipe.named(recipe).activations is None:
-        figures.append("")
-    else:
+    figures = [f"{kl(ours, theirs):.1e}", "", ""]
+    if not is_gguf and jq.Recipe.named(recipe).activations:
+        figures[1] = f"{kl(ours, logits_of(nudged(model), tokens)):.1e}"
         theirs = in_transformers(args.python, output, tokens, "--float-activations")
-        figures.append(f"{kl(logits_of(jq.dequantize_params(model), tokens), theirs):.1e}")
-    return [recipe, CASES[recipe], "llama.cpp" if is_gguf else "Transformers", *figures]
+        figures[2] = f"{kl(logits_of(jq.dequantize_params(model), tokens), theirs):.1e}"
+    return [f"`{flags}`", "llama.cpp" if is_gguf else "Transformers", *figures]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--python", default=sys.executable)
     parser.add_argument("--llama-results", default="llama-results")
-    parser.add_argument("--recipes", nargs="+", choices=CASES, default=list(CASES))
+    parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
     args = parser.parse_args()
     tokens = np.array([load_tokenizer(DEFAULT_MODEL).encode(default_text()).ids[:TOKENS]], np.int32)
-    print("| Recipe | Method | Reader | KL | Ours, after a last bit | With float activations |")
-    print("|---|---|---|--:|--:|--:|")
-    for recipe in args.recipes:
+    print("| Flags | Reader | KL | Ours, after a last bit | With float activations |")
+    print("|---|---|--:|--:|--:|")
+    for case in args.cases:
         with tempfile.TemporaryDirectory() as folder:
-            print("|", " | ".join(row(args, recipe, tokens, Path(folder))), "|", flush=True)
+            print("|", " | ".join(row(args, CASES[case], tokens, Path(folder))), "|", flush=True)
 
 
 if __name__ == "__main__":

@@ -105,8 +105,9 @@ def export(args: argparse.Namespace) -> Llama:
     if args.float_table:
         ends = dict.fromkeys(end_globs(config.tie_word_embeddings))
         rules = ends | {glob: recipe for glob, recipe in rules.items() if glob not in ends}
+    smooths = args.smooth and any(r and r.activations == "int8" for r in rules.values())
     data = None
-    if args.method not in READS_NO_DATA:
+    if smooths or args.method not in READS_NO_DATA:
         data = windows(args, config.vocab_size, config.max_position_embeddings)
 
     progress(f"Loading {args.model}")
@@ -114,6 +115,9 @@ def export(args: argparse.Namespace) -> Llama:
     if is_quantized(model):
         command.refuse_recipe(args)
     else:
+        if smooths and data:
+            progress("Evening out the layers' inputs")
+            even_out_inputs(model, data)
         progress(f"Quantizing by {args.method}")
         model = jq.nnx.quantize_model(model, rules, data=data)
 
@@ -154,6 +158,12 @@ def parse_arguments(argv: Sequence[str] | None = None) -> argparse.Namespace:
         "--float-table",
         action="store_true",
         help="keep the table and the output layer float, which vLLM needs",
+    )
+    parser.add_argument(
+        "--no-smoothing",
+        action="store_false",
+        dest="smooth",
+        help="for int8 activations, leave the ranges of the layers' inputs as they are",
     )
     command.add_count(parser, "--tokens", "tokens to calibrate on", 4096)
     return parser.parse_args(argv)

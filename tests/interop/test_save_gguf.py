@@ -8,7 +8,7 @@ import pytest
 import jaxquant as jq
 from jaxquant.interop import _exporting, gguf_metadata, load_gguf, save_gguf
 from tests.interop.exports import assert_same, contents, normal, suggested, weights_under
-from tests.interop.files import TYPES, random_blocks, write_gguf
+from tests.interop.files import FIXTURES, TYPES, random_blocks, write_gguf
 
 NAME = "layers.0.weight"
 KINDS = gguf.GGUFValueType
@@ -38,6 +38,23 @@ def test_an_imported_type_goes_out_with_the_bytes_that_it_had(tmp_path, monkeypa
     )
     save_gguf(tmp_path / "b.gguf", load_gguf(first), metadata=gguf_metadata(first))
     assert (tmp_path / "b.gguf").read_bytes() == first.read_bytes()
+
+
+def test_what_llama_cpp_quantized_goes_out_with_the_bytes_that_it_had(tmp_path):
+    source = FIXTURES / "gguf/model.gguf"
+    save_gguf(path := tmp_path / "model.gguf", load_gguf(source), metadata=gguf_metadata(source))
+    theirs, ours = stored(source), stored(path)
+    assert {kind for kind, _ in theirs.values()} >= {"Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K"}
+    np.testing.assert_equal(ours, theirs)
+    assert gguf_metadata(path) == gguf_metadata(source)
+
+
+@pytest.mark.parametrize("kind", ["Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K", "IQ4_XS"])
+def test_every_bit_of_a_type_with_two_levels_comes_back(tmp_path, kind):
+    blocks = random_blocks(kind, (2, 3, 512))
+    weights = load_gguf(write_gguf(tmp_path / "a.gguf", {NAME: (kind, blocks)}))
+    save_gguf(tmp_path / "b.gguf", weights, metadata={})
+    np.testing.assert_equal(stored(tmp_path / "b.gguf"), {NAME: (kind, blocks)})
 
 
 @pytest.mark.parametrize(

@@ -77,6 +77,20 @@ def test_every_type_comes_back_the_same(tmp_path, monkeypatch, fmt, block, optio
         assert again.scale.dtype == q.scale.dtype
 
 
+def test_a_table_has_a_byte_for_each_code_and_no_activations(tmp_path):
+    tables = {
+        "model.embed_tokens.weight": weights_under(named("w8a8"))[NAME],
+        "wpe.weight": quantized("float4_e2m1fn", (1, 16), scale_dtype="float8_e4m3fn"),
+    }
+    save_huggingface(tmp_path, tables, config={})
+    groups = config_of(tmp_path)["quantization_config"]["config_groups"].values()
+    assert [(g["format"], g["input_activations"]) for g in groups] == [
+        ("naive-quantized", None)
+    ] * 2
+    for name, again in load_huggingface(tmp_path).items():
+        assert_same(again, tables[name])
+
+
 def test_a_short_last_group_splits_all_groups_and_changes_no_value(tmp_path):
     q = quantized(block=(1, 128), shape=(8, 192), symmetric=False)
     save_huggingface(tmp_path, {NAME: q}, config={})

@@ -31,6 +31,14 @@ class Place(NamedTuple):
     size: int
 
 
+def block_of(kind: str) -> tuple[int, int]:
+    """Return the number of elements in one block of the type `kind`, and that of its bytes."""
+    gguf = extras.require("gguf", PURPOSE)
+    if kind not in gguf.GGMLQuantizationType.__members__:
+        raise ValueError(f"this release of the gguf package does not know {kind}. Upgrade it.")
+    return gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[kind]]
+
+
 def alignment_of(metadata: Mapping[str, object]) -> int:
     """Return the number of bytes at a multiple of which each tensor starts."""
     default = extras.require("gguf", PURPOSE).GGUF_DEFAULT_ALIGNMENT

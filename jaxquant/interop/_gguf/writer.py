@@ -3,7 +3,6 @@
 import collections
 import math
 from collections.abc import Iterable, Mapping
-from types import ModuleType
 
 import numpy as np
 
@@ -47,8 +46,8 @@ def save_gguf(
     pairs = header_writing.encode_metadata(metadata)
     alignment = header_writing.alignment_of(metadata)
     # The two ternary types have one scheme, and so the file's own type decides.
-    is_dense = metadata.get("general.file_type") == _gguf().LlamaFileType.MOSTLY_TQ1_0
-    preferred = "TQ1_0" if is_dense else "TQ2_0"
+    dense = extras.require("gguf", PURPOSE).LlamaFileType.MOSTLY_TQ1_0
+    preferred = "TQ1_0" if metadata.get("general.file_type") == dense else "TQ2_0"
     places = [place for name in names for place, _ in _encode(name, weights[name], preferred)]
     for name, count in collections.Counter(place.name for place in places).items():
         if count > 1:
@@ -61,10 +60,6 @@ def save_gguf(
                 for piece in pieces:
                     stream.write(_exporting.as_bytes(piece))
                 stream.write(bytes(-place.size % alignment))
-
-
-def _gguf() -> ModuleType:
-    return extras.require("gguf", PURPOSE)
 
 
 def _encode(name: str, value: object, preferred: str) -> list[tuple[Place, Iterable[np.ndarray]]]:
@@ -85,7 +80,7 @@ def _encode(name: str, value: object, preferred: str) -> list[tuple[Place, Itera
             )
         else:
             raise TypeError(f"GGUF has no {weight.dtype}. Cast it to one of {', '.join(_PLAIN)}.")
-    length, size = _gguf().GGML_QUANT_SIZES[_gguf().GGMLQuantizationType[kind]]
+    length, size = header_writing.block_of(kind)
     own = Place(name, kind, weight.shape, math.prod(weight.shape) // length * size), pieces
     if factor is None:
         return [own]

@@ -30,7 +30,9 @@ _REPLACED = re.compile(
     r"(quant_|quantize_|hf_quant_)?config\.json|model(-\d+-of-\d+)?\.safetensors(\.index\.json)?"
 )
 # A checkpoint does not record classes, so its names show which layers are tables.
-_TABLE = re.compile(r"(^|\.)(embed(_tokens\w*|_in|_positions)?|\w*embeddings?|w[tp]e|shared)\.weight$")
+_TABLE = re.compile(
+    r"(^|\.)(embed(_tokens\w*|_in|_positions)?|\w*embeddings?|w[tp]e|shared)\.weight$"
+)
 _KINDS = {dtype: kind for kind, dtype in DTYPES.items()}
 
 
