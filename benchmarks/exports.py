@@ -50,7 +50,8 @@ def kl(ours: jax.Array, theirs: jax.Array) -> jax.Array:
 
 def nudged(model: Llama) -> Llama:
     """A copy whose norms' scales differ in their last bit, as sums do between libraries."""
-    graph, norms, rest = nnx.split(model, nnx.PathContains("scale"), ...)
+    graph, state = nnx.split(model)
+    norms, rest = nnx.split_state(state, nnx.PathContains("scale"), ...)
     return nnx.merge(graph, jax.tree.map(lambda s: jnp.nextafter(s, jnp.inf), norms), rest)
 
 

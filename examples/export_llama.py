@@ -7,7 +7,7 @@ python examples/export_llama.py smollm2-Q8_0.gguf --recipe Q8_0 --method rtn
 """
 
 import argparse
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from operator import attrgetter
 from pathlib import Path
 from typing import Any
@@ -35,7 +35,7 @@ def end_globs(tied: bool) -> list[str]:
     return ["embed_tokens/*"] if tied else ["embed_tokens/*", "lm_head/*"]
 
 
-def gguf_rules(name: str, method: str, tied: bool) -> dict[str, jq.Recipe | None]:
+def gguf_rules(name: str, method: str, tied: bool) -> Mapping[str, jq.Recipe | None]:
     """The layers get the type `name`, and the table and the output layer get Q8_0."""
     if name.upper() not in GGUF_BITS:
         raise CheckpointError(f"For a GGUF file, --recipe is one of {', '.join(GGUF_BITS)}.")

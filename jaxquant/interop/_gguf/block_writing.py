@@ -114,7 +114,7 @@ def _factor(q: QTensor, name: str) -> np.ndarray | None:
         return None
     factor = _exporting.finite("its tensor scale", q.tensor_scale).astype(np.float32)
     stack = q.shape[:-2]
-    first = factor[(..., *[slice(1)] * (q.ndim - len(stack)))]
+    first = factor[..., :1, :1] if q.ndim > 1 else factor[:1]
     if name != "NVFP4" or (factor != first).any():
         raise _refusal(q, f"these two levels of scale in {name}")
     return np.broadcast_to(first.reshape(first.shape[:-2] or 1), stack or 1)

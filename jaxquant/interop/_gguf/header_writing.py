@@ -5,12 +5,14 @@ The `gguf` library's writer is not used: it has no empty lists, and it loses a f
 
 import struct
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from jaxquant._core import extras, usage
 from jaxquant._core.types import Shape
+
+type _Values = Sequence[Any] | np.ndarray  # These are what a user gave, and are yet to be checked.
 
 PURPOSE = "Writing a GGUF file"
 _VERSION = 3
@@ -83,12 +85,12 @@ def _text(text: str | bytes) -> bytes:
     return struct.pack("<Q", len(data)) + data
 
 
-def _values(values: Sequence[object] | np.ndarray, integers: Sequence[str]) -> tuple[bytes, bytes]:
+def _values(values: _Values, integers: Sequence[str]) -> tuple[bytes, bytes]:
     """Return the type that `values` share, and their bytes. `integers` has the types to try."""
     if all(isinstance(value, str | bytes) for value in values):
-        name, data = "string", b"".join(map(_text, values))  # type: ignore[arg-type]
+        name, data = "string", b"".join(map(_text, values))
     elif all(isinstance(value, list | tuple) or np.ndim(value) for value in values):
-        name, data = "array", b"".join(map(_list, values))  # type: ignore[arg-type]
+        name, data = "array", b"".join(map(_list, values))
     else:
         numbers = _numbers(values, integers)
         name, data = numbers.dtype.name, numbers.astype(numbers.dtype.name).tobytes()
@@ -98,18 +100,18 @@ def _values(values: Sequence[object] | np.ndarray, integers: Sequence[str]) -> t
     return struct.pack("<I", kinds[name.upper()]), data
 
 
-def _list(values: Sequence[object] | np.ndarray) -> bytes:
+def _list(values: _Values) -> bytes:
     kind, data = _values(values, _LISTED_INTEGERS)
     return kind + struct.pack("<Q", len(values)) + data
 
 
-def _numbers(values: Sequence[object] | np.ndarray, integers: Sequence[str]) -> np.ndarray:
+def _numbers(values: _Values, integers: Sequence[str]) -> np.ndarray:
     """Return `values` in one dtype. NumPy's numbers keep theirs, and Python's get llama.cpp's."""
     types = set(map(type, values))
     if all(issubclass(kind, np.generic) for kind in types) or types == {bool}:
         return np.array(values)
     if bool not in types and all(issubclass(kind, int | np.integer) for kind in types):
-        low, high = (int(end(values)) for end in (min, max))  # type: ignore[call-overload]
+        low, high = (int(end(values)) for end in (min, max))
         for dtype in integers:
             if np.iinfo(dtype).min <= low and high <= np.iinfo(dtype).max:
                 return np.array(values, dtype)
