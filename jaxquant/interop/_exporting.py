@@ -80,15 +80,6 @@ def check_orientation(q: QTensor) -> None:
         )
 
 
-def refusal(container: str, fault: str, recipe: str) -> ValueError:
-    """The error for a weight with `fault`. `recipe` has the arguments of a Recipe that fits."""
-    return ValueError(
-        f"{container} cannot hold {fault}. Quantize this weight with jq.Recipe({recipe}), as the "
-        'rule for its path or for "**". (A bare recipe and "*" make their own choice for tables '
-        "and output layers.)"
-    )
-
-
 def on_host(array: jax.Array | np.ndarray) -> np.ndarray:
     """Return an array's values. JAX would keep them with a device's array, so a copy is read."""
     if isinstance(array, jax.Array) and [d.platform for d in array.devices()] != ["cpu"]:

@@ -128,6 +128,9 @@ def _refusal(q: QTensor, fault: str) -> ValueError:
     else:
         bits = 4 if fmt.bits <= 4 else 5 if fmt.bits == 5 else 8
         recipe = f'"int{bits}", group={_GROUP}, scale_dtype="float16"'
-    error = _exporting.refusal("GGUF", fault, recipe + ', method="search"' * (fmt.bits <= 5))
-    is_imported = isinstance(q, TwoLevelQTensor)
-    return ValueError(f"{error} Or import it without widen=True.") if is_imported else error
+    recipe += ', method="search"' * (fmt.bits <= 5)
+    return ValueError(
+        f"GGUF cannot hold {fault}. Quantize it with jq.Recipe({recipe}), as the rule for its path "
+        'or for "**", since a bare recipe and "*" make their own choice for an output layer.'
+        + " Or import it without widen=True." * isinstance(q, TwoLevelQTensor)
+    )

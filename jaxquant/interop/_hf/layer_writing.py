@@ -271,5 +271,7 @@ def _refusal(q: QTensor, fault: str) -> ValueError:
         inputs = formats.lookup(q.recipe.activations)
         nearest = _FP8 if inputs.kind == "float" else "int8"
         arguments.append(f'activations="{inputs.name if _fits_inputs(inputs) else nearest}"')
-    error = _exporting.refusal("compressed-tensors", fault, ", ".join(arguments))
-    return ValueError(f'{error} With data=, method="gptq" fits too, and loses less.')
+    return ValueError(
+        f"compressed-tensors cannot hold {fault}. Quantize it with "
+        f'jq.Recipe({", ".join(arguments)}). With data=, method="gptq" fits too, and loses less.'
+    )
