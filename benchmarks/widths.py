@@ -9,6 +9,7 @@ import functools
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import products
 import runner
 from runner import Timers, normal
@@ -16,12 +17,15 @@ from timing import gpu_timer
 
 import jaxquant as jq
 from jaxquant import testing
+from jaxquant.interop._building import Builder
+from jaxquant.interop._gguf.block_types import QUANTIZED
 
 SHAPES = (4096, 14336), (14336, 4096)
 WORKS = (
     *("int4", "w4a16", "portable int4", "portable w4a16", "portable int8"),
-    *("int2", "int3", "int5", "int6", "Q6_K"),
+    *("int2", "int3", "int5", "int6", "Q2_K", "Q4_K", "Q6_K"),
 )
+BLOCK_BYTES = {"Q2_K": 84, "Q4_K": 144, "Q6_K": 210}
 CASES = [
     *((work, m, k, n) for work in WORKS for m in (1, 16) for k, n in SHAPES),
     *(("w4a8", m, k, n) for m in (16, 4096) for k, n in SHAPES),
@@ -45,12 +49,25 @@ def as_ampere() -> contextlib.AbstractContextManager[None]:
     return jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), (), abstract_device=card))
 
 
+def imported(kind: str, k: int, n: int) -> jq.QTensor:
+    """What `load_gguf` gives for random bytes. Those below 48 make small, finite factors."""
+    scheme, decode = QUANTIZED[kind]
+
+    def read(rows: slice) -> list[np.ndarray]:
+        count = rows.stop - rows.start
+        size = count * k // 256, BLOCK_BYTES[kind]
+        blocks = np.random.default_rng(rows.start).integers(48, size=size, dtype=np.uint8)
+        return [array.reshape(count, -1) for array in decode(blocks)]
+
+    return Builder(jnp.bfloat16, widen=False).quantized(scheme, (n, k), jnp.bfloat16, read)
+
+
 def weight_for(name: str, floats: jax.Array) -> jq.QTensor:
     if name.startswith("w4"):
         weight = jq.quantize_params(lambda w, x: x @ w, floats, name, data=[floats[:, 0]])
         return weight if isinstance(weight, jq.QTensor) else weight.codes
-    if name == "Q6_K":  # `load_gguf` gives this scheme, and this orientation.
-        return jq.quantize(floats.T, jq.Scheme("int6", (16,))).T
+    if name in BLOCK_BYTES:
+        return imported(name, *floats.shape).T
     if name == "int8":
         return jq.quantize(floats, jq.Scheme(name, (None, 1)))
     return jq.quantize(floats, jq.Scheme(name, (128, 1), scale_dtype=jnp.bfloat16))

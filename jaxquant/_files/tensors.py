@@ -80,7 +80,7 @@ def read(record: Record, reader: Reader) -> QTensor:
 
 
 def _read_levels(record: Record, reader: Reader) -> Levels:
-    kinds = dict(zip(_LEVELS, [dict, (dict, NULL)] * 2, strict=True))
+    kinds: dict[str, Any] = dict(zip(_LEVELS, [dict, (dict, NULL)] * 2, strict=True))
     fields.checked(record, ratios=list, **kinds)
     stored = {field: reader.optional(record[field]) for field in _LEVELS}
     found = [array and array.dtype.name for array in stored.values()]

@@ -89,7 +89,6 @@ class Fit:
         if found is None or not piece.at:  # Data may miss some of a stack's layers.
             found = _require_reached(found, plan)
         job = self._job(piece, found)
-        assert job.inputs is not None
         _require_usable(job, found)
         if piece.at:
             if name not in self.solvers:
@@ -98,6 +97,7 @@ class Fit:
                 )
             job = job._replace(solver=self.solvers[name])
         self.layers[piece] = apply_methods.quantize(job, self.advance)
+        assert job.inputs is not None
         return found._replace(value=job.inputs._replace(gram=None))
 
     def _job(self, piece: Piece, found: Observed) -> Job:

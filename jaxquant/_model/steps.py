@@ -59,7 +59,7 @@ class Given(Slot):
 
     @property
     def piece(self) -> Piece | None:
-        return Piece(*self.weights, self.at) if self.weights else None
+        return Piece(min(self.weights), self.at) if self.weights else None
 
 
 @dataclasses.dataclass(eq=False)
@@ -184,8 +184,7 @@ class _Flattener:
             place = Given(jax.typeof(np.int32(index)), array=np.int32(index))
             return self.add(Step(_pick, "pick", [stack, place], next(self.numbers)), [like])[0]
         if isinstance(stack, Given):
-            at = (*stack.at, index)
-            return dataclasses.replace(stack, like=like, at=at, is_literal=False)
+            return dataclasses.replace(stack, like=like, at=(*stack.at, index), is_literal=False)
         assert stack.step is not None and stack.step.equation is not None
         equation, [source] = stack.step.equation, stack.step.operands
         layer = self.layer(source, index, like.update(dtype=source.like.dtype))

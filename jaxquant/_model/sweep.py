@@ -26,6 +26,8 @@ from jaxquant._model.stages import Stage
 from jaxquant._model.steps import Given, Piece, Slot
 from jaxquant._tracing.views import ByIdentity
 
+_IN_FLIGHT = 4  # This many batches' outputs travel to the host while the device works on the next.
+
 type Programs = dict[Hashable, PyTree]  # What was compiled for each kind of stage.
 type _Group = tuple[Piece, ...]  # The pieces of a group multiply the same inputs.
 
@@ -160,6 +162,11 @@ class Sweep:
     def _advance(self, waiting: list[_Waiting], number: int, shelf: Shelf) -> None:
         """Take each batch through the stage before `number`, and observe stage `number`."""
         values = _Values(self.quantized)
+        leaving: collections.deque[tuple[_Waiting, dict[Slot, jax.Array]]] = collections.deque()
+
+        def shelve(batch: _Waiting, new: dict[Slot, jax.Array]) -> None:
+            batch.carried |= {slot: shelf.keep(array) for slot, array in new.items()}
+
         for batch in waiting:
             done, stage = batch.route.stages[number - 1 : number + 1]
             if done.keys not in self.programs:
@@ -170,8 +177,13 @@ class Sweep:
             arguments = values.for_stage(stage, functools.partial(batch.fetch, at_hand=new))
             self._observe(batch.route, number, arguments, batch.counted)
             batch.carried = {s: kept for s, kept in batch.carried.items() if s in done.kept}
-            batch.carried |= {slot: shelf.keep(array) for slot, array in new.items()}
-            jax.block_until_ready(list(self.totals.values()))
+            leaving.append((batch, new))
+            if len(leaving) > _IN_FLIGHT:
+                shelve(*leaving.popleft())
+            if not new:  # Waiting for outputs is what else keeps the batches from piling up.
+                jax.block_until_ready(list(self.totals.values()))
+        while leaving:
+            shelve(*leaving.popleft())
 
     def _observe(
         self, route: _Route, number: int, arguments: Leaves, counted: AnyArray | None
@@ -233,7 +245,7 @@ class Sweep:
     def _statistic(self, piece: Piece) -> Observed:
         """Merge the totals of the piece, and its share of those of the stacks that it is in."""
         array = self.arrays[piece.name]
-        like = jax.ShapeDtypeStruct(array.shape[len(piece.at) :], array.dtype)
+        like: PyTree = jax.ShapeDtypeStruct(array.shape[len(piece.at) :], array.dtype)
         layout = StatisticLayout(*self.wanted[piece.name], like)
         totals = [
             layer_of(total, piece.at[len(at) :])

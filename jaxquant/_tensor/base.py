@@ -319,8 +319,8 @@ def parts_of(q: BaseQTensor, with_levels: bool = False) -> Parts:
         parts = Parts(q.packed, q.scale, q.offset, q.tensor_scale, q._layout)
     else:
         levels.check(blocks.grid(q.shape, q._layout.block(q.ndim)))
-        kept = levels if with_levels else None
-        parts = Parts(q.packed, *levels.in_one_level(), None, q._layout, kept)
+        scale, offset = levels.in_one_level()
+        parts = Parts(q.packed, scale, offset, None, q._layout, levels if with_levels else None)
     parts.check()
     if q.input_transform is not None:
         transforms.check(q.input_transform, parts.shape)

@@ -75,7 +75,8 @@ class Levels:
         def per_block(factor: jax.Array) -> jax.Array:
             return jnp.broadcast_to(blocks.expand(factor, grid, self.ratio_by_axis), grid)
 
-        return Levels(*self.steps, *jax.tree.map(per_block, self.factors), ())
+        scale, minimum = jax.tree.map(per_block, self.factors)
+        return Levels(*self.steps, scale, minimum, ())
 
     def products(self) -> tuple[jax.Array, jax.Array | None]:
         """Each block's scale and any minimum. In float32, these products are exact."""

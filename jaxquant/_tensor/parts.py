@@ -77,7 +77,8 @@ class Parts:
         """The inverse of `lean`."""
         if self.levels is None:
             return self
-        return Parts(self.packed, *self.levels.in_one_level(), None, self.layout, self.levels)
+        scale, offset = self.levels.in_one_level()
+        return dataclasses.replace(self, scale=scale, offset=offset)
 
     def layout_for(self, shape: Shape, block: Block, last: Sequence[int]) -> Layout:
         """The layout of a rearrangement of this tensor."""

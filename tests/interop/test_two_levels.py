@@ -1,4 +1,4 @@
-"""GGUF's K types keep their two levels of scale, and their exact values, through every operation."""
+"""GGUF's K types keep their two levels of scale and their exact values, in every operation."""
 
 import os
 import pickle
@@ -125,8 +125,8 @@ def test_products_and_their_gradients(files):
     testing.assert_product(dx, np.ones((3, 22)) @ expected[0])
     steps = np.repeat(q.levels.minimum_steps[0], 32, 1)
     of_minimums = -(steps * x.sum(0)).reshape(22, 3, 256).sum(2)
-    live = np.asarray(q.levels.minimum_factor[0] != 0)
-    np.testing.assert_allclose(dq.levels.minimum_factor[0][live], of_minimums[live], rtol=2e-3)
+    live = np.asarray(q.levels.minimum_factor[0] != 0)  # A group of zeros passes no gradient.
+    testing.assert_product(dq.levels.minimum_factor[0][live], of_minimums[live])
 
 
 @pytest.mark.parametrize("kind", ["Q2_K", "Q4_K", "Q6_K"])
