@@ -102,19 +102,26 @@ def with_feedback(layer: Layer) -> QTensor:
 
 @jax.jit
 def _with_feedback(layer: Layer) -> QTensor:
-    params = layer.best_clipping()
+    order, factor = lax.map(_factor, layer.inputs.gram)
+    # Once later rows have made up for what they can, a row's error costs its pivot's square.
+    costs = jnp.take_along_axis(jnp.diagonal(factor, 0, 1, 2) ** 2, jnp.argsort(order), 1)
+    params = dataclasses.replace(layer, inputs=layer.inputs._replace(energy=costs)).best_clipping()
     steps = element_grid(params, layer.scheme, layer.shape)
     operands = jax.tree.map(layer.as_matrices, (layer.weight, *steps))
     sweep = functools.partial(_sweep, format_of(layer.scheme))
-    values = lax.map(lambda matrix: sweep(*matrix), (layer.inputs.gram, *operands))
+    values = lax.map(lambda matrix: sweep(*matrix), (order, factor, *operands))
     return layer.encode(layer.from_matrices(values), params)
 
 
 def _sweep(
-    fmt: Format, gram: jax.Array, weight: jax.Array, step: jax.Array, offset: jax.Array | None
+    fmt: Format,
+    order: jax.Array,
+    factor: jax.Array,
+    weight: jax.Array,
+    step: jax.Array,
+    offset: jax.Array | None,
 ) -> jax.Array:
     """Round a (K, outputs) matrix row by row, and return the values that its codes stand for."""
-    order, factor = _factor(gram)
     length, spare = len(order), -len(order) % _PANEL
     feedback = jnp.pad(jnp.tril(factor / jnp.diagonal(factor)[:, None], -1), (0, spare))
     # The spare rows come last, and so pass their errors to none.

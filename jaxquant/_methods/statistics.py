@@ -9,8 +9,9 @@ import jax.numpy as jnp
 # No channel counts as less than this share of the typical one, since other data may excite it.
 _FAINT = 1e-3
 # A token counts as if it were at most this many times as long as the typical one. Without a limit,
-# a method would give up all ordinary tokens for the sake of a few huge ones.
-_LONGEST = 4.0
+# a method would give up all ordinary tokens for the sake of a few huge ones. A lower limit would
+# neglect the huge first token of a language model, to which all later ones attend.
+_LONGEST = 32.0
 
 type Field = Any  # An array, or None where the method's statistic leaves it out.
 

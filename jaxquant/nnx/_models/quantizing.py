@@ -48,7 +48,7 @@ def quantize_model[M: nnx.Module](
             paths such as "layers/0/q_proj/kernel". The first match wins, and the rest stays float.
             A bare recipe, or the glob "*", gives an output layer over a vocabulary 8 bits, and
             leaves routers, position tables and masks float. Other globs are taken at their word.
-        data: batches, which are read once, one at a time, by the float model in evaluation mode
+        data: batches, which are read once, one at a time, by the model in evaluation mode
             under jit. The first shows how parameters are used, and all show a `method` or
             `static=True` what each layer's input is like.
         forward: `forward(model, batch)` runs the model. The default is `model(batch)`.

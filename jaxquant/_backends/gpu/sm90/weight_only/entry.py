@@ -41,8 +41,12 @@ def problem_of(m: int, x_dtype: np.dtype, rows: Rows, dtype: np.dtype) -> planni
 
 
 def prefers_levels(tokens: int, rows: Rows) -> bool:
-    """Whether the portable kernel, which reads two levels, beats multiplying those out first."""
-    return codes.super_group_of(rows) is not None and tokens <= _MOST_TOKENS_ON_LEVELS
+    """Whether the portable kernel, which reads two levels, beats multiplying those out first.
+
+    Minimums would become float32 offsets, on which this kernel is the slower for any tokens.
+    """
+    is_few = tokens <= _MOST_TOKENS_ON_LEVELS
+    return codes.super_group_of(rows) is not None and (is_few or rows.offset is not None)
 
 
 def multiply(
