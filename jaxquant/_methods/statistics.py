@@ -9,9 +9,11 @@ import jax.numpy as jnp
 # No channel counts as less than this share of the typical one, since other data may excite it.
 _FAINT = 1e-3
 # A token counts as if it were at most this many times as long as the typical one. Without a limit,
-# a method would give up all ordinary tokens for the sake of a few huge ones. A lower limit would
-# neglect the huge first token of a language model, to which all later ones attend.
-_LONGEST = 32.0
+# a method would give up all ordinary tokens for the sake of a few huge ones.
+_LONGEST = 4.0
+# Feedback can serve huge tokens at little cost to the others, where a gain for each channel cannot.
+# That matters for a language model's first token, which is huge, and to which all others attend.
+_LONGEST_WITH_FEEDBACK = 32.0
 
 type Field = Any  # An array, or None where the method's statistic leaves it out.
 
@@ -44,14 +46,16 @@ class InputStats(NamedTuple):
 type InputStatistic = Callable[[jax.Array, InputStats | None], InputStats]
 
 
-def _limited(x: jax.Array, earlier: InputStats | None) -> tuple[jax.Array, jax.Array]:
+def _limited(
+    x: jax.Array, earlier: InputStats | None, longest: float = _LONGEST
+) -> tuple[jax.Array, jax.Array]:
     """Scale down the huge tokens of `x`. Also return its share of `InputStats.lengths`."""
     length = jnp.sqrt(jnp.square(x).sum(1, keepdims=True))
     live = length > 0
     length = jnp.where(live, length, 1)
     own = jnp.concatenate([jnp.log(length), live.astype(x.dtype)], 1).sum(0)
     logs, count = own if earlier is None else own + earlier.lengths
-    limit = _LONGEST * jnp.exp(logs / jnp.maximum(count, 1))
+    limit = longest * jnp.exp(logs / jnp.maximum(count, 1))
     return x * jnp.minimum(limit / length, 1), own
 
 
@@ -70,10 +74,17 @@ def with_extremes(x: jax.Array, earlier: InputStats | None = None) -> InputStats
     return InputStats(None, None, x.min(0, initial=0), x.max(0, initial=0), x.T @ x)
 
 
-def gram(x: jax.Array, earlier: InputStats | None = None) -> InputStats:
+def gram(
+    x: jax.Array, earlier: InputStats | None = None, longest: float = _LONGEST_WITH_FEEDBACK
+) -> InputStats:
     """Measure the Gram matrix only, which saves a pass over `x` and a kernel for each other sum."""
-    limited, lengths = _limited(x, earlier)
+    limited, lengths = _limited(x, earlier, longest)
     return InputStats(None, None, None, None, limited.T @ limited, lengths=lengths)
+
+
+def gram_of_ordinary(x: jax.Array, earlier: InputStats | None = None) -> InputStats:
+    """`gram` for a layer that rounds its inputs, whose gains have to suit the ordinary tokens."""
+    return gram(x, earlier, _LONGEST)
 
 
 def completed(inputs: InputStats, tokens: jax.Array) -> InputStats:

@@ -49,6 +49,8 @@ def statistic_of(plan: Plan) -> InputStatistic | None:
     statistic = None if method is None else method.statistic
     if statistic is statistics.gram and plan.recipe.static:
         return statistics.with_extremes
+    if statistic is statistics.gram and plan.recipe.activations:
+        return statistics.gram_of_ordinary
     return statistic
 
 
