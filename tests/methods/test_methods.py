@@ -43,7 +43,7 @@ def test_the_sweep_gives_the_codes_of_the_papers_algorithm():
         left = left - np.outer(inverse[:, k] / inverse[k, k], left[k] - step * expected[k])
         inverse = inverse - np.outer(inverse[:, k], inverse[k]) / inverse[k, k]
     sweep = jax.jit(functools.partial(gptq._sweep, lookup("int4")))
-    values = sweep(gram.astype(np.float32), weight, np.full_like(weight, step), None)
+    values = sweep(*gptq._factor(gram.astype(np.float32)), weight, np.full_like(weight, step), None)
     testing.assert_equal(np.rint(values / step), expected)
 
 
