@@ -132,5 +132,6 @@ def _refusal(q: QTensor, fault: str) -> ValueError:
     return ValueError(
         f"GGUF cannot hold {fault}. Quantize it with jq.Recipe({recipe}), as the rule for its path "
         'or for "**", since a bare recipe and "*" make their own choice for an output layer.'
-        + " Or import it without widen=True." * isinstance(q, TwoLevelQTensor)
+        + " Or import it without widen=True."
+        * isinstance(q, TwoLevelQTensor)
     )
