@@ -1,12 +1,14 @@
 """GGUF's block types. Each function takes one block's bytes in each row.
 
-It returns the codes, the scales and any offsets, again with a row for each block. The K types have
-256 codes, in groups whose small integer scales share a float16 factor. That product needs float32.
+It returns the codes, the scales and any offsets, again with a row for each block. The K types and
+IQ4_XS have 256 codes, in groups whose small integer scales share a float16 factor. For those, the
+codes are followed by the arrays of `Levels`.
 """
 
 import functools
 from collections.abc import Callable
 
+import jax.numpy as jnp
 import numpy as np
 
 from jaxquant._core.scheme import Scheme
@@ -26,10 +28,6 @@ def _planes(data: np.ndarray, bits: int, run: int) -> np.ndarray:
 
 def _float16(blocks: np.ndarray, at: int) -> np.ndarray:
     return blocks[:, at : at + 2].copy().view(np.float16)
-
-
-def _times(factor: np.ndarray, integers: np.ndarray) -> np.ndarray:
-    return factor.astype(np.float32) * integers
 
 
 def _affine(codes: np.ndarray, scale: np.ndarray, minimum: np.ndarray) -> Decoded:
@@ -66,15 +64,14 @@ def _q8_0(blocks: np.ndarray) -> Decoded:
 
 
 def _q2_k(blocks: np.ndarray) -> Decoded:
-    scale = _times(_float16(blocks, 80), blocks[:, :16] & 15)
-    minimum = _times(-_float16(blocks, 82), blocks[:, :16] >> 4)
-    return _affine(_planes(blocks[:, 16:80], 2, 32), scale, minimum)
+    codes = _planes(blocks[:, 16:80], 2, 32)
+    return codes, blocks[:, :16], _float16(blocks, 80), _float16(blocks, 82)
 
 
 def _q3_k(blocks: np.ndarray) -> Decoded:
     codes = _planes(blocks[:, 32:96], 2, 32) | _planes(blocks[:, :32], 1, 32) << 2
     steps = _planes(blocks[:, 96:104], 4, 8) | _planes(blocks[:, 104:108], 2, 4) << 4
-    return signed_codes(codes, 3), _times(_float16(blocks, 108), signed_codes(steps, 6))
+    return signed_codes(codes, 3), signed_codes(steps, 6), _float16(blocks, 108)
 
 
 def _q4_k(blocks: np.ndarray, fifth_bit: bool = False) -> Decoded:
@@ -85,14 +82,13 @@ def _q4_k(blocks: np.ndarray, fifth_bit: bool = False) -> Decoded:
     # bits in what those bytes leave, and their low four in the next four bytes.
     first = blocks[:, 4:12] & 63
     last = _planes(blocks[:, 12:16], 4, 4) | blocks[:, 4:12] >> 6 << 4
-    scale = _times(_float16(blocks, 0), np.hstack([first[:, :4], last[:, :4]]))
-    minimum = _times(-_float16(blocks, 2), np.hstack([first[:, 4:], last[:, 4:]]))
-    return _affine(codes, scale, minimum)
+    scales, minimums = (np.hstack([first[:, half], last[:, half]]) for half in np.s_[:4, 4:])
+    return codes, scales, minimums, _float16(blocks, 0), _float16(blocks, 2)
 
 
 def _q6_k(blocks: np.ndarray) -> Decoded:
     codes = _planes(blocks[:, :128], 4, 64) | _planes(blocks[:, 128:192], 2, 32) << 4
-    return signed_codes(codes, 6), _times(_float16(blocks, 208), blocks[:, 192:208].view(np.int8))
+    return signed_codes(codes, 6), blocks[:, 192:208].view(np.int8), _float16(blocks, 208)
 
 
 def _iq4_nl(blocks: np.ndarray) -> Decoded:
@@ -101,7 +97,35 @@ def _iq4_nl(blocks: np.ndarray) -> Decoded:
 
 def _iq4_xs(blocks: np.ndarray) -> Decoded:
     steps = _planes(blocks[:, 4:8], 4, 1) | _planes(blocks[:, 2:4], 2, 1) << 4
-    return _planes(blocks[:, 8:], 4, 16), _times(_float16(blocks, 0), signed_codes(steps, 6))
+    return _planes(blocks[:, 8:], 4, 16), signed_codes(steps, 6), _float16(blocks, 0)
+
+
+def _mxfp4(blocks: np.ndarray) -> Decoded:
+    return _planes(blocks[:, 1:], 4, 16), blocks[:, :1].view(jnp.float8_e8m0fnu)
+
+
+def _nvfp4(blocks: np.ndarray) -> Decoded:
+    # llama.cpp ignores a scale's sign, and reads the bits of NaN as zero.
+    scale = np.where(blocks[:, :4] == 0x7F, 0, blocks[:, :4] & 0x7F)
+    return _planes(blocks[:, 4:], 4, 8), scale.view(jnp.float8_e4m3fn)
+
+
+def _trits(data: np.ndarray, count: int) -> np.ndarray:
+    """Read each byte as a fraction of 256. Give all first digits in base 3, then the next."""
+    shifted = [data * np.uint8(3**place) for place in range(count)]  # Earlier digits overflow.
+    return (np.hstack(shifted).astype(np.uint16) * 3 >> 8).astype(np.int8)
+
+
+def _tq1_0(blocks: np.ndarray) -> Decoded:
+    runs = _trits(blocks[:, :32], 5), _trits(blocks[:, 32:48], 5), _trits(blocks[:, 48:52], 4)
+    return np.hstack(runs) - 1, _float16(blocks, 52)
+
+
+def _tq2_0(blocks: np.ndarray) -> Decoded:
+    fields = _planes(blocks[:, :64], 2, 32)
+    if (fields == 3).any():
+        raise ValueError("it has the code 2, and TQ2_0 has only -1, 0 and 1: the file is damaged.")
+    return fields.view(np.int8) - 1, _float16(blocks, 64)
 
 
 QUANTIZED: dict[str, tuple[Scheme, Callable[[np.ndarray], Decoded]]] = {
@@ -118,4 +142,18 @@ QUANTIZED: dict[str, tuple[Scheme, Callable[[np.ndarray], Decoded]]] = {
     # llama.cpp falls back on IQ4_NL in a Q2_K or Q3_K file, for rows that 256 does not divide.
     "IQ4_NL": (Scheme(_NONLINEAR, (32,)), _iq4_nl),
     "IQ4_XS": (Scheme(_NONLINEAR, (32,)), _iq4_xs),
+    "MXFP4": (Scheme("float4_e2m1fn", (32,)), _mxfp4),
+    "NVFP4": (Scheme("float4_e2m1fn", (16,)), _nvfp4),
+    "TQ1_0": (Scheme("int2", (256,), narrow=True), _tq1_0),
+    "TQ2_0": (Scheme("int2", (256,), narrow=True), _tq2_0),
+}
+
+# What the other types are, for the error that refuses them.
+REFUSED = {
+    **dict.fromkeys(
+        ("IQ1_S", "IQ1_M", "IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ3_XXS", "IQ3_S"),
+        "in which one code picks several weights from a table of vectors",
+    ),
+    **dict.fromkeys(("Q8_1", "Q8_K"), "which llama.cpp uses for activations"),
+    "Q1_0": "which keeps only the sign of each weight",
 }

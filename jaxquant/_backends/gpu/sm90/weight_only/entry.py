@@ -10,8 +10,8 @@ import numpy as np
 from jaxquant._backends import batching
 from jaxquant._backends.gpu import device, weight_only
 from jaxquant._backends.gpu.mosaic import decoding
+from jaxquant._backends.gpu.portable import codes, one_token
 from jaxquant._backends.gpu.portable import entry as portable
-from jaxquant._backends.gpu.portable import one_token
 from jaxquant._backends.gpu.sm90.weight_only import launch, planning
 from jaxquant._backends.gpu.sm90.weight_only.block import Config
 from jaxquant._backends.kernel import Product, ProductKernel
@@ -20,6 +20,7 @@ from jaxquant._tensor.packed_rows import Rows
 
 # With fewer weights than this, one token's product is so short that a kernel's start counts.
 _SHORT = 2**27
+_MOST_TOKENS_ON_LEVELS = 32
 
 
 def _why_not(product: Product) -> str | None:
@@ -41,6 +42,15 @@ def problem_of(m: int, x_dtype: np.dtype, rows: Rows, dtype: np.dtype) -> planni
     )
 
 
+def prefers_levels(tokens: int, rows: Rows) -> bool:
+    """Whether the portable kernel, which reads two levels, beats multiplying those out first.
+
+    Minimums would become float32 offsets, on which this kernel is the slower for any tokens.
+    """
+    is_few = tokens <= _MOST_TOKENS_ON_LEVELS
+    return codes.super_group_of(rows) is not None and (is_few or rows.offset is not None)
+
+
 def multiply(
     groups_first: bool,
     dtype: np.dtype,
@@ -54,6 +64,8 @@ def multiply(
     rows, factor = weight
     if experts is None and one_token.takes(x, rows):
         return one_token.multiply(dtype, interpret, x, rows, factor)
+    if experts is None and prefers_levels(len(x.packed if isinstance(x, Rows) else x), rows):
+        return portable.multiply(groups_first, dtype, interpret, x, weight)
     x, token_scale = weight_only.in_16_bits(x)
     if token_scale is not None:
         y = multiply(groups_first, np.dtype(np.float32), interpret, x, weight, experts, plan)
