@@ -83,7 +83,7 @@ def gram(
 
 
 def gram_of_ordinary(x: jax.Array, earlier: InputStats | None = None) -> InputStats:
-    """`gram` for a layer that rounds its inputs, whose gains have to suit the ordinary tokens."""
+    """`gram` where inputs get gains, or where codes are so fine that huge tokens need no favour."""
     return gram(x, earlier, _LONGEST)
 
 

@@ -12,7 +12,7 @@ import numpy as np
 from jax import lax
 from tqdm import tqdm
 
-from jaxquant._core import checks, usage
+from jaxquant._core import checks, formats, usage
 from jaxquant._core.types import Axes, Shape
 from jaxquant._layer import weight_plan
 from jaxquant._layer.weight_plan import Learned, Plan
@@ -49,7 +49,8 @@ def statistic_of(plan: Plan) -> InputStatistic | None:
     statistic = None if method is None else method.statistic
     if statistic is statistics.gram and plan.recipe.static:
         return statistics.with_extremes
-    if statistic is statistics.gram and plan.recipe.activations:
+    has_wide_codes = formats.lookup(plan.recipe.weights).bits >= 8
+    if statistic is statistics.gram and (plan.recipe.activations or has_wide_codes):
         return statistics.gram_of_ordinary
     return statistic
 
