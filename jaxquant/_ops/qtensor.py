@@ -262,7 +262,10 @@ def concatenate(qs: Sequence[QTensor], axis: int = 0) -> QTensor:
         return _rearranged(lambda *each: concatenate(each, axis), *factored)
     parts = reshaping.concatenate([parts_of(q) for q in qs], axis)
     transform = transforms.concatenate([q.input_transform for q in qs], [q.shape for q in qs], axis)
-    return from_parts(parts, jnp.result_type(*(q.dtype for q in qs)), transform)
+    joined = from_parts(parts, jnp.result_type(*(q.dtype for q in qs)), transform)
+    # An imported weight carries a recipe, which has to stay with its codes.
+    carry_over = next((q._carried_over for q in qs if hasattr(q, "_carried_over")), None)
+    return joined if carry_over is None else carry_over(joined, qs, axis)
 
 
 def _adopt(

@@ -87,6 +87,31 @@ class ServedQTensor(QTensor):
         kind = "static " * self.recipe.static + str(self.recipe.activations)
         return f"{super().__repr__().removesuffix(')')}, {kind} inputs)"
 
+    def _carried_over(self, joined: QTensor, qs: Sequence[QTensor], axis: int) -> Self:
+        """`joined`, which concatenates `qs`, with their recipe. One matrix has one range."""
+
+        def inputs_of(recipe: Recipe) -> tuple[object, ...]:
+            return recipe.activations, recipe.static, recipe.block and recipe.block[0]
+
+        own = [q for q in qs if isinstance(q, ServedQTensor)]
+        if len(own) < len(qs) or len({inputs_of(q.recipe) for q in own}) > 1:
+            raise ValueError(
+                "Cannot concatenate weights whose layers quantize their inputs differently. "
+                "Multiply by each apart, or import them with activations=False."
+            )
+
+        def join(widest: Callable[..., jax.Array], *ends: jax.Array) -> jax.Array:
+            if axis >= self.ndim - 2:
+                return functools.reduce(widest, ends)
+            each = zip(ends, qs, strict=True)
+            return jnp.concatenate(
+                [jnp.broadcast_to(e, (*q.shape[:-2], 1, 1)) for e, q in each], axis
+            )
+
+        low = jax.tree.map(functools.partial(join, jnp.minimum), *(q.low for q in own))
+        high = jax.tree.map(functools.partial(join, jnp.maximum), *(q.high for q in own))
+        return self.of(ServedWeight(joined, low, high, self.recipe))
+
     def _holding(self, codes: QTensor, move: Callable[[jax.Array], jax.Array]) -> Self:
         """The rearranged `codes` with this recipe. `move` rearranges each end of the range."""
         low, high = jax.tree.map(move, (self.low, self.high))

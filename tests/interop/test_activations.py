@@ -92,6 +92,16 @@ def test_a_stack_keeps_the_scale_of_each_layer(tensors, tmp_path):
     assert stack[1].input_scale.tolist() == [[3]]
 
 
+def test_concatenating_keeps_the_recipe(tensors, tmp_path):
+    other = edited(tmp_path, "compressed_tensors", None, lambda t: t["fp8.input_scale"].fill(3))
+    a, b = tensors["fp8.weight"], load(other)["fp8.weight"]
+    assert jq.concatenate([a, b]).input_scale.tolist() == [[3]]
+    assert jq.concatenate([a[None], b[None]]).input_scale.tolist() == [[[0.25]], [[3]]]
+    assert jq.concatenate([tensors["int8.weight"]] * 2).recipe.activations == "int8"
+    with pytest.raises(ValueError, match="quantize their inputs differently"):
+        jq.concatenate([a.served.codes, b])
+
+
 def test_files_keep_the_recipes(tensors, tmp_path):
     jq.save(path := tmp_path / "weights.safetensors", tensors)
     for back in (
