@@ -17,9 +17,11 @@ nav:
       - decoding.md
       - reports.md
       - training.md
+      - optimizers.md
       - sharding.md
       - files.md
       - importing.md
+      - exporting.md
   - Tensors:
       - tensors.md
       - gradients.md
@@ -36,6 +38,7 @@ nav:
           - measured/decoding.md
           - measured/models.md
           - measured/training.md
+          - measured/optimizers.md
           - measured/experts.md
           - measured/fused.md
           - measured/methods.md

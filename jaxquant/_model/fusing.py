@@ -143,7 +143,7 @@ def _merged_on_codes(
 
 def _may_be_cache(weight: Weight) -> bool:
     """Whether a tensor has the form of keys or values, as one that was loaded from a file may."""
-    if not isinstance(weight, QTensor) or weight.ndim < 4:
+    if type(weight) is not QTensor or weight.ndim < 4:
         return False
     return weight._layout.minor == (-1,) and weight.shape[-1] <= _LARGEST_HEAD
 

@@ -111,8 +111,11 @@ def map_weights(
     fn: Callable[[Weight], Weight | jax.Array], params: PyTree, above: jax.tree_util.KeyPath = ()
 ) -> PyTree:
     """`params` with `fn` of each weight. Errors name a weight by its path, after `above`."""
+    caches = weight_leaves.cache_names(params)
 
     def visit(path: jax.tree_util.KeyPath, leaf: PyTree) -> PyTree:
+        if weight_leaves.name_of(path) in caches:
+            return leaf
         with usage.named(weight_leaves.name_of(above + path) or "the weight"):
             return fn(leaf) if weight_leaves.is_weight(leaf) else leaf
 
@@ -163,8 +166,9 @@ def _install(
     leaves, tree = weight_leaves.by_name(params)
     if not leaves:
         raise ValueError(f"This {type(params).__name__} has no parameters to quantize.")
+    caches = weight_leaves.cache_names(params)
     for name, leaf in leaves.items():
-        if weight_leaves.is_weight(leaf):
+        if weight_leaves.is_weight(leaf) and name not in caches:
             raise ValueError(
                 f"{name} is already quantized or prepared. Start from the float parameters, with a "
                 "dict of rules for several recipes, or from jq.dequantize_params of these."

@@ -90,3 +90,9 @@ def state_paths(tree: PyTree) -> list[KeyPath]:
         or (is_variable(node) and not is_variable(node, "Param"))
         or is_variable(node, "LoRAParam")
     ]
+
+
+def cache_names(tree: PyTree) -> set[str]:
+    """The names of the `nnx.Cache` variables in `tree`, whose QTensors are no weights."""
+    nodes = jax.tree.leaves_with_path(tree, is_variable)
+    return {name_of(path) for path, node in nodes if is_variable(node, "Cache")}

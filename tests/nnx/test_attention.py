@@ -117,9 +117,7 @@ def test_a_cache_is_no_weight():
     layer = attention(cache="int8", decode=True)
     layer.init_cache((2, 8, 32))
     assert isinstance(jq.dequantize_params(layer).cached_key.get_value(), jq.QTensor)
-    small = jax.eval_shape(
-        lambda m: jq.quantize_params(lambda m, x: m(x), m, "w8a16", data=[X]), layer
-    )
+    small = jq.quantize_params(lambda m, x: m(x), layer, "w8a16", data=[X])
     assert isinstance(small.cached_value.get_value(), jq.QTensor)
 
 

@@ -2,7 +2,7 @@
 
 from flax import nnx
 
-from jaxquant._core import usage
+from jaxquant._core import path_names, usage
 from jaxquant._model.params import values_of
 from jaxquant._pytree.slots import Slots
 from jaxquant._pytree.weight_leaves import is_weight
@@ -32,7 +32,8 @@ def dequantize_model[M: nnx.Module](model: M) -> M:
                 parameter.drop_masks()
         set_states(model, values)
         slots = Slots(model)  # Any variable or attribute may hold a weight from `quantize_params`.
-        for slot in (slot for slot in slots.slots if is_weight(slot.value)):
+        caches = {path_names.joined(path) for path, _ in nnx.state(model, nnx.Cache).flat_state()}
+        for slot in (own for own in slots.slots if is_weight(own.value) and own.name not in caches):
             with usage.named(slot.name):
                 slot.value = values_of(slot.value)
         slots.rebuild()
