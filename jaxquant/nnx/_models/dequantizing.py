@@ -32,7 +32,8 @@ def dequantize_model[M: nnx.Module](model: M) -> M:
                 parameter.drop_masks()
         set_states(model, values)
         slots = Slots(model)  # Any variable or attribute may hold a weight from `quantize_params`.
-        caches = {path_names.joined(path) for path, _ in nnx.state(model, nnx.Cache).flat_state()}
+        cached = nnx.to_flat_state(nnx.state(model, nnx.Cache))
+        caches = {path_names.joined(path) for path, _ in cached}
         for slot in (own for own in slots.slots if is_weight(own.value) and own.name not in caches):
             with usage.named(slot.name):
                 slot.value = values_of(slot.value)
