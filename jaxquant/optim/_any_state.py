@@ -1,6 +1,6 @@
 """Quantized state for any Optax transformation."""
 
-from collections.abc import Iterator
+import functools
 from typing import Any, NamedTuple
 
 import jax
@@ -14,12 +14,9 @@ from jaxquant._core.types import PyTree
 from jaxquant._ops.qtensor import QTensor, from_parts
 from jaxquant._ops.sharding.shards import Shards
 from jaxquant._tensor.base import parts_of
-from jaxquant.optim import _sharded, _state, _trees
+from jaxquant.optim import _fields, _sharded, _state, _trees
 from jaxquant.optim._sharded import Leaf
 from jaxquant.optim._state import DEFAULT_BITS
-
-# The fields in which Optax's own states keep values that are never negative.
-_MAGNITUDES = ("nu", "nu_max", "sum_of_squares", "e_g", "e_x")
 
 
 class QuantizedState(NamedTuple):
@@ -41,7 +38,8 @@ def quantize_state(
     """`tx`, with its state held as QTensors of 8 or 4 `bits` between steps.
 
     That goes for each float array of a parameter's shape with at least 4096 elements. One that
-    starts from the parameters' values, as a copy of the weights does, stays float.
+    starts from the parameters' values, as a copy of the weights does, stays float. So do the states
+    of L-BFGS, line searches and centered RMSProp, which subtract nearly equal values.
 
     Returns:
         A transformation whose state is a `QuantizedState`.
@@ -62,14 +60,17 @@ def quantize_state(
     def init(params: PyTree) -> QuantizedState:
         state, count = inner.init(params), jnp.zeros((), jnp.int32)
         shapes = {jnp.shape(leaf) for leaf in jax.tree.leaves(params)}
-        copies, magnitudes = _paths_of_copies(inner, params), set(_paths_of_magnitudes(state))
+        copies, exact = _paths_of_copies(inner, params), _fields.paths_in(state, _fields.EXACT)
+        magnitudes = _fields.paths_in(state, _fields.MAGNITUDES)
+        means = _fields.paths_in(state, _fields.MEANS)
 
         def of_leaf(path: jax.tree_util.KeyPath, leaf: PyTree) -> PyTree:
-            if not _state.is_worth_quantizing(leaf) or leaf.shape not in shapes or path in copies:
+            stays_float = path in copies or _fields.lies_in(path, exact)
+            if stays_float or not _state.is_worth_quantizing(leaf) or leaf.shape not in shapes:
                 return leaf
-            codebooks = moments.UNSIGNED if path in magnitudes else moments.SIGNED
+            codebooks = moments.UNSIGNED if _fields.lies_in(path, magnitudes) else moments.SIGNED
             zeros = _state.zeros_like(leaf, leaf.dtype, codebooks, _state.checked_bits(bits))
-            return _store(zeros, leaf, count)
+            return _store(zeros, leaf, count, _fields.lies_in(path, means))
 
         return QuantizedState(count, _trees.with_moments(of_leaf, state))
 
@@ -78,8 +79,12 @@ def quantize_state(
     ) -> tuple[PyTree, QuantizedState]:
         count, old = optax.safe_increment(state.count), state.inner_state
         updates, new = inner.update(updates, _trees.as_floats(_load, old), params, **extra)
-        stored = _trees.from_floats(lambda q, x: _store(q, x, count), old, new)
-        return updates, QuantizedState(count, stored)
+        means = _fields.paths_in(old, _fields.MEANS)
+
+        def store(path: jax.tree_util.KeyPath, like: QTensor, x: jax.Array) -> QTensor:
+            return _store(like, x, count, _fields.lies_in(path, means))
+
+        return updates, QuantizedState(count, _trees.from_floats(store, old, new))
 
     return optax.GradientTransformationExtraArgs(init, update)
 
@@ -102,19 +107,6 @@ def _paths_of_copies(
     return {path for (path, _), value in pairs if is_reached(value)}
 
 
-def _paths_of_magnitudes(state: PyTree) -> Iterator[jax.tree_util.KeyPath]:
-    """The paths of the arrays that Optax keeps in a field for values that are never negative."""
-
-    def has_magnitudes(node: object) -> bool:
-        is_optax = type(node).__module__.partition(".")[0] == "optax"
-        return is_optax and any(name in _MAGNITUDES for name in getattr(node, "_fields", ()))
-
-    for above, node in jax.tree.leaves_with_path(state, has_magnitudes):
-        if has_magnitudes(node):
-            inside = (path for path, _ in jax.tree.leaves_with_path(node))
-            yield from (above + path for path in inside if path[0].name in _MAGNITUDES)
-
-
 @jax.jit
 def _load(q: QTensor) -> jax.Array:
     """The moment's values in its own dtype. Unlike `dequantize`, it keeps an infinite magnitude."""
@@ -125,18 +117,19 @@ def _load(q: QTensor) -> jax.Array:
     return _sharded.run(step, f"load {q.dtype}", Leaf((), (parts_of(q),)), (), (1, 0)).floats[0]
 
 
-@jax.jit
-def _store(like: QTensor, x: jax.Array, count: jax.Array) -> QTensor:
+@functools.partial(jax.jit, static_argnums=3)
+def _store(like: QTensor, x: jax.Array, count: jax.Array, is_mean: bool) -> QTensor:
     """A moment that is laid out and sharded as `like`, and holds `x`."""
 
     def step(shards: Shards, leaf: Leaf, count: jax.Array) -> Leaf:
         rewrite, place = (
-            xla.storing(count.astype(jnp.uint32), like.dtype),
+            xla.storing(count.astype(jnp.uint32), like.dtype, is_mean),
             _sharded.place_of(shards),
         )
         return Leaf((), _sharded.on_xla(rewrite, shards, leaf.state, leaf.floats[0], place))
 
     leaf = Leaf((x,), (parts_of(like),))
     return from_parts(
-        _sharded.run(step, f"store {like.dtype}", leaf, count, (0, 1)).state[0], like.dtype
+        _sharded.run(step, f"store {like.dtype} {is_mean}", leaf, count, (0, 1)).state[0],
+        like.dtype,
     )

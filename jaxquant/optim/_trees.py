@@ -69,13 +69,17 @@ def as_floats(load: Callable[[QTensor], jax.Array], state: PyTree) -> PyTree:
     return jax.tree.map(visit, state, is_leaf=is_moment)
 
 
-def from_floats(store: Callable[[QTensor, jax.Array], QTensor], old: PyTree, new: PyTree) -> PyTree:
-    """The inverse of `as_floats`. `store` takes a moment of `old` and its new values."""
+def from_floats(
+    store: Callable[[jax.tree_util.KeyPath, QTensor, jax.Array], QTensor], old: PyTree, new: PyTree
+) -> PyTree:
+    """The inverse of `as_floats`. `store` takes a path, the moment of `old`, and new values."""
 
-    def visit(own: PyTree, values: PyTree) -> PyTree:
-        return _boxed_as(own, store(_bare(own), _bare(values))) if is_moment(own) else values
+    def visit(path: jax.tree_util.KeyPath, own: PyTree, values: PyTree) -> PyTree:
+        return _boxed_as(own, store(path, _bare(own), _bare(values))) if is_moment(own) else values
 
-    return jax.tree.map(visit, old, new, is_leaf=lambda node: node is None or is_moment(node))
+    return jax.tree.map_with_path(
+        visit, old, new, is_leaf=lambda node: node is None or is_moment(node)
+    )
 
 
 def _bare(tree: PyTree) -> PyTree:

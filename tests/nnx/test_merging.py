@@ -41,13 +41,13 @@ def test_every_kind_of_adapter_is_folded_into_a_plain_float_layer():
     assert isinstance(jq.nnx.quantize_model(merged, "nf4").layers[3].kernel, jq.nnx.Quantized)
 
 
-def test_a_kernel_keeps_its_dtype_and_metadata():
+def test_a_narrow_kernel_keeps_the_whole_update_and_its_metadata():
     base = linear(param_dtype=jnp.bfloat16, kernel_metadata={"tag": "kept"})
     model = adapted(base)
     kernel = jq.nnx.merge_lora(model).kernel
     expected = np.float32(base.kernel[...]) + np.array(model.lora_a) @ np.array(model.lora_b)
-    np.testing.assert_allclose(np.float32(kernel[...]), expected, rtol=2**-8, atol=1e-7)
-    assert (kernel.dtype, kernel.tag) == (jnp.bfloat16, "kept")
+    np.testing.assert_allclose(np.float32(kernel[...]), expected, rtol=1e-5, atol=1e-6)
+    assert (kernel.dtype, kernel.tag) == (jnp.float32, "kept")
 
 
 class Scaled(nnx.LoRA):

@@ -47,6 +47,14 @@ def test_a_bfloat16_state_that_is_left_alone_does_not_drift():
     assert error(updates[-1], updates[1]) < 0.01
 
 
+@slow
+def test_momentum_does_not_push_small_elements_beside_a_large_one():
+    gradients = np.full((50, *SHAPE), 1e-4, np.float32)
+    gradients[..., ::64] = 1
+    updates, _ = run(jq.optim.quantize_state(optax.trace(0.9), bits=4), gradients)
+    assert np.mean(updates[25:, :, 1:64]) == pytest.approx(1e-3, rel=0.3)
+
+
 def test_only_moments_are_quantized_and_second_ones_have_no_sign():
     def kinds(optimizer):
         params = {"w": jnp.ones((256, 128)), "b": jnp.ones(128)}
@@ -57,7 +65,10 @@ def test_only_moments_are_quantized_and_second_ones_have_no_sign():
 
     assert kinds(optax.adam(0.1)) == [-1, 1]
     assert kinds(optax.contrib.schedule_free_adamw(0.1)) == [1, False]  # `z` is the weights.
-    assert kinds(optax.scale_by_lbfgs()) == [-1, -1, False, False]
+    assert kinds(optax.scale_by_lbfgs()) == [False] * 4
+    assert kinds(optax.rmsprop(0.1, centered=True)) == [False] * 2
+    assert kinds(optax.adafactor(0.1, factored=False)) == [1]
+    assert not any(kinds(optax.lbfgs()) + kinds(optax.contrib.dog()))
 
 
 def test_extra_arguments_are_passed_on():

@@ -58,11 +58,12 @@ def advancing(rates: tuple[Rates, ...], step: jax.Array) -> Rewrite:
     return advance
 
 
-def storing(step: jax.Array, dtype: np.dtype) -> Rewrite:
+def storing(step: jax.Array, dtype: np.dtype, is_mean: bool) -> Rewrite:
     """The rewrite that rounds any state into one moment, which was last read in `dtype`.
 
     In a block without negative values, no positive one becomes zero. Such a block may be a sum of
-    squares, by whose root an update is divided.
+    squares, by whose root an update is divided. With `is_mean` the state is known to be no such
+    sum, and is rounded without that bias.
     """
 
     def store(state: State, x: jax.Array, position: jax.Array, own: Blocks) -> State:
@@ -73,7 +74,7 @@ def storing(step: jax.Array, dtype: np.dtype) -> Rewrite:
             lost = old / _to_float32(old.astype(dtype))
             x *= jnp.where(jnp.isfinite(lost) & (lost > 0), lost, 1)
         codes, scale = levels.quantize(x, position, step, own)
-        if levels.signed:
+        if levels.signed and not is_mean:
             is_one_sided = own.spread(own.largest((x < 0).astype(jnp.int32))) == 0
             codes = jnp.where(is_one_sided & (x > 0), jnp.maximum(codes, levels.zero + 1), codes)
         return (_written(state[0], Coded(codes, scale)),)

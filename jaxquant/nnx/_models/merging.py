@@ -19,6 +19,7 @@ def merge_lora(model: nnx.Module) -> Any:
     An `nnx.LoRA` gives way to its `base_module`, so the layers have their paths from before the
     adapters again. An `nnx.LoRALinear`, and an `nnx.LoRA` without a base, become an `nnx.Linear`.
     Quantized and prepared weights become the values that they compute with, in their own dtype.
+    A kernel takes its adapter's dtype if that is wider, as bfloat16 would lose a small update.
     An adapted kernel that was tied to another is no longer tied.
 
     Args:
@@ -114,10 +115,11 @@ def _alone(adapter: nnx.LoRA, a: jax.Array, b: jax.Array) -> nnx.Linear:
 
 @jax.jit
 def _plus_product(kernel: jax.Array, a: jax.Array, b: jax.Array) -> jax.Array:
-    """`kernel + a @ b`, rounded once to the kernel's dtype and sharded as the kernel is."""
+    """`kernel + a @ b`, rounded once to their common dtype and sharded as the kernel is."""
 
     def plus_product(kernel: jax.Array, a: jax.Array, b: jax.Array) -> jax.Array:
+        dtype = jnp.result_type(kernel, a, b)
         wide, a, b = map(exact.at_least_float32, (kernel, a, b))
-        return (wide + jnp.matmul(a, b, precision="highest")).astype(kernel.dtype)
+        return (wide + jnp.matmul(a, b, precision="highest")).astype(dtype)
 
     return meshes.left_to_xla(plus_product, lambda: meshes.spec_of(kernel), kernel, a, b)
