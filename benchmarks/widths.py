@@ -23,11 +23,13 @@ from jaxquant.interop._gguf.block_types import QUANTIZED
 SHAPES = (4096, 14336), (14336, 4096)
 WORKS = (
     *("int4", "w4a16", "portable int4", "portable w4a16", "portable int8"),
-    *("int2", "int3", "int5", "int6", "Q2_K", "Q4_K", "Q6_K"),
+    *("int2", "int3", "int5", "int6"),
 )
 BLOCK_BYTES = {"Q2_K": 84, "Q4_K": 144, "Q6_K": 210}
 CASES = [
     *((work, m, k, n) for work in WORKS for m in (1, 16) for k, n in SHAPES),
+    *((work, m, *SHAPES[0]) for work in ("Q2_K", "Q4_K") for m in (1, 16)),
+    *(("Q6_K", m, k, n) for m in (1, 16) for k, n in SHAPES),
     *(("w4a8", m, k, n) for m in (16, 4096) for k, n in SHAPES),
     ("int8", 3, 3584, 18944),
 ]

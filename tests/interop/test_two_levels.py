@@ -72,13 +72,14 @@ MOVES = {
 }
 
 
-@pytest.mark.parametrize("move", MOVES)
 @pytest.mark.parametrize("kind", ["Q2_K", pytest.param("Q5_K", marks=slow)])
-def test_shape_operations_change_no_value(files, kind, move):
-    (q, expected, _), (fn, stays_small) = files[kind], MOVES[move]
-    moved, values = jax.jit(lambda q: (fn(q), jq.dequantize(fn(q))))(q)
-    np.testing.assert_array_equal(values, fn(expected))
-    assert not stays_small or moved.nbytes * q.size == q.nbytes * moved.size
+def test_shape_operations_change_no_value(files, kind):
+    q, expected, _ = files[kind]
+    results = jax.jit(lambda q: {name: fn(q) for name, (fn, _) in MOVES.items()})(q)
+    values = jax.jit(lambda qs: {name: jq.dequantize(q) for name, q in qs.items()})(results)
+    for name, (fn, stays_small) in MOVES.items():
+        np.testing.assert_array_equal(values[name], fn(expected), err_msg=name)
+        assert not stays_small or results[name].nbytes * q.size == q.nbytes * results[name].size
 
 
 def test_joining_writing_and_scanning(files):

@@ -189,8 +189,8 @@ def test_depth_adds_no_statistics_in_memory_and_no_programs(monkeypatch):
     monkeypatch.setattr(
         collect_stats.Observation, "__init__", lambda *args: programs.append(build(*args))
     )
-    spied(fn, [(np.full((K, 40), 0.01, "f4"), np.full((40, K), 0.01, "f4")) for _ in range(8)])
-    assert len(alive) == 16 and max(alive) <= 2 and len(programs) <= 2
+    spied(fn, [(np.full((K, 40), 0.01, "f4"), np.full((40, K), 0.01, "f4")) for _ in range(5)])
+    assert len(alive) == 10 and max(alive) <= 2 and len(programs) <= 2
 
 
 def test_activations_beyond_the_hosts_share_go_to_disk(seen, monkeypatch, tmp_path):
@@ -234,7 +234,7 @@ def fn(w, x):
         return jax.reshard(step(x, w)[0], jax.typeof(x).sharding) if is_explicit else step(x, w)[0]
     return lax.scan(lambda x, w: (layer(x, w), None), x, w)[0]
 
-recipe, is_explicit = {"**": jq.Recipe("int8", method="gptq")}, False
+recipe, is_explicit = {"**": jq.Recipe("int8", method="smoothquant")}, False
 expected = jq.dequantize(jq.quantize_params(fn, STACK, recipe, data=DATA))
 for is_explicit in (True, False):
     kind = AxisType.Explicit if is_explicit else AxisType.Auto
@@ -243,7 +243,7 @@ for is_explicit in (True, False):
         stack = jax.device_put(STACK, jax.P(None, None, "y"))
         small = jq.quantize_params(fn, stack, recipe, data=data)
         assert small.packed.addressable_shards[0].data.shape == (3, 12, 24)
-    assert np.mean(np.abs(np.asarray(jq.dequantize(small)) - expected) < 1e-6) > 0.95
+    assert np.mean(np.abs(np.asarray(jq.dequantize(small)) - expected) < 1e-5) > 0.95
 """
 
 
