@@ -11,6 +11,8 @@ import jaxquant as jq
 pytestmark = pytest.mark.filterwarnings("ignore:.*runs on XLA")
 
 TOKENS = np.arange(3, 35)[None]
+# Layers of one shape share their compilations.
+SQUARE = {"intermediate_size": 64, "num_key_value_heads": 4, "head_dim": 16}
 LLAMA_3 = {
     "rope_type": "llama3",
     "factor": 8,
@@ -32,7 +34,7 @@ def export(source, output, *flags):
 
 @pytest.mark.slow
 def test_a_folder_holds_the_model_that_was_quantized_and_its_tokenizer(checkpoint, tmp_path):
-    source = checkpoint(tie_word_embeddings=True)
+    source = checkpoint(tie_word_embeddings=True, **SQUARE)
     model = export(source, output := tmp_path / "out", "--method", "rtn")
     np.testing.assert_allclose(logits(load_model(output, scan=True)), logits(model), atol=1e-5)
     assert (output / "tokenizer.json").read_bytes() == (source / "tokenizer.json").read_bytes()
@@ -40,7 +42,7 @@ def test_a_folder_holds_the_model_that_was_quantized_and_its_tokenizer(checkpoin
 
 @pytest.mark.slow
 def test_a_gguf_file_holds_the_model_that_was_quantized_and_its_tokenizer(checkpoint, tmp_path):
-    source = checkpoint(attention_bias=True, rope_scaling=LLAMA_3)
+    source = checkpoint(attention_bias=True, rope_scaling=LLAMA_3, **SQUARE)
     tokenizer = json.loads((source / "tokenizer.json").read_text())
     splitter = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": True}
     (source / "tokenizer.json").write_text(json.dumps(tokenizer | {"pre_tokenizer": splitter}))
@@ -56,7 +58,7 @@ def test_a_gguf_file_holds_the_model_that_was_quantized_and_its_tokenizer(checkp
 
 @pytest.mark.slow
 def test_evening_out_the_inputs_changes_weights_and_no_result(checkpoint):
-    model = load_model(checkpoint(mlp_bias=True), scan=True)
+    model = load_model(checkpoint(mlp_bias=True, **SQUARE), scan=True)
     before, norm = logits(model), np.asarray(model.layers.input_layernorm.scale[...])
     export_llama.even_out_inputs(model, [TOKENS])
     np.testing.assert_allclose(logits(model), before, atol=1e-4)
