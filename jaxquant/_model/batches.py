@@ -41,6 +41,14 @@ def _as_pytree(batch: PyTree) -> PyTree:
     return jax.tree.map(opened, batch) if has_mapping else batch
 
 
+def _kept(batch: PyTree) -> PyTree:
+    """`batch` with copies of its NumPy arrays, which an iterator may fill with the next batch."""
+    leaves = jax.tree.leaves(batch)
+    if not any(isinstance(leaf, np.ndarray) for leaf in leaves):
+        return batch
+    return jax.tree.map(lambda leaf: leaf.copy() if isinstance(leaf, np.ndarray) else leaf, batch)
+
+
 class Batches(Iterator[PyTree]):
     """The batches of `data`, which is read once.
 
@@ -57,7 +65,7 @@ class Batches(Iterator[PyTree]):
             )
         self._count, self._rest = operator.length_hint(data), map(_as_pytree, data)
         try:
-            self._waiting = [next(self._rest)]
+            self._waiting = [_kept(next(self._rest))]
         except StopIteration:
             raise ValueError(
                 "data gave no batches. If it is an iterator that was used up, make a new one."
@@ -66,7 +74,8 @@ class Batches(Iterator[PyTree]):
 
     def peek(self, count: int) -> list[PyTree]:
         """Return up to `count` of the next batches, which iterating still gives."""
-        self._waiting += itertools.islice(self._rest, max(count - len(self._waiting), 0))
+        more = itertools.islice(self._rest, max(count - len(self._waiting), 0))
+        self._waiting += map(_kept, more)
         return self._waiting[:count]
 
     def __next__(self) -> PyTree:

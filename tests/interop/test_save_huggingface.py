@@ -220,3 +220,26 @@ def test_bad_arguments_are_refused_before_anything_is_written(tmp_path):
         with pytest.raises((TypeError, ValueError), match=message):
             save_huggingface(tmp_path / "new", weights, config=config)
     assert not contents(tmp_path)
+
+
+@pytest.mark.parametrize("name", ["config.json", "quant_config.json"])
+def test_a_file_that_belongs_to_no_checkpoint_is_not_replaced(tmp_path, name):
+    (tmp_path / name).write_text('{"my": "settings"}')
+    with pytest.raises(FileExistsError, match=f"holds no checkpoint, but it has {name}"):
+        save_huggingface(tmp_path, {NAME: np.ones(2, np.float32)}, config={})
+    assert [file.read_text() for file in tmp_path.iterdir()] == ['{"my": "settings"}']
+
+
+def test_every_shard_that_an_earlier_index_lists_is_replaced(tmp_path):
+    (tmp_path / "part.safetensors").write_text("earlier")
+    index = {"weight_map": {NAME: "part.safetensors"}}
+    (tmp_path / "model.safetensors.index.json").write_text(json.dumps(index))
+    save_huggingface(tmp_path, {NAME: np.ones(2, np.float32)}, config={})
+    assert {file.name for file in tmp_path.iterdir()} == {"config.json", "model.safetensors"}
+
+
+def test_a_layer_with_a_tables_name_keeps_its_activations(tmp_path):
+    weights = {"patch_embedding.weight": weights_under(named("w8a8"))[NAME]}
+    save_huggingface(tmp_path, weights | {"tok_emb.weight": quantized()}, config={})
+    assert load_huggingface(tmp_path)["patch_embedding.weight"].recipe.activations == "int8"
+    assert "tok_emb.weight" in read_tensors(tmp_path / "model.safetensors")

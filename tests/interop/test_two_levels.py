@@ -247,3 +247,11 @@ def test_on_two_devices(request, tmp_path):
     environment = os.environ | {"JAX_NUM_CPU_DEVICES": "2", "JAX_PLATFORMS": "cpu"}
     command = [sys.executable, "-c", SHARDED, tmp_path / "m.gguf"]
     subprocess.run(command, cwd=request.config.rootpath, env=environment, check=True)
+
+
+def test_one_level_on_request_has_the_leaves_that_the_release_stored(tmp_path):
+    q, expected, _ = load(tmp_path / "m.gguf", "Q4_K", (2, 256))
+    plain = jq.interop.load_gguf(tmp_path / "m.gguf", two_levels=False)["w"]
+    stored = jq.QTensor.from_codes(q.unpack(), q.scale, q.offset, scheme=q.scheme)
+    chex.assert_trees_all_equal(plain, stored)
+    np.testing.assert_allclose(jq.dequantize(plain), expected, atol=1e-6 * np.abs(expected).max())

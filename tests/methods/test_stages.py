@@ -160,15 +160,17 @@ def test_linen_scan(seen):
     np.testing.assert_allclose(seen, grams_through(layers), atol=1e-4)
 
 
-def test_an_iterator_with_one_buffer_two_shapes_and_padding(seen):
+@pytest.mark.parametrize("way", [looped, scanned])
+def test_an_iterator_with_one_buffer_two_shapes_and_padding(seen, way):
     def stream():
         buffer = np.empty((16, K), np.float32)
         for x, length in zip(DATA * 2, [16, 8, 16, 16, 8, 16], strict=True):
             buffer[:] = x
             yield {"x": buffer[:length], "attention_mask": np.arange(length) < 6}
 
-    small = spied(lambda w, batch: looped(w, batch["x"]), list(STACK), stream())
-    expected = grams_through(map(jq.dequantize, small), [x[:6] for x in DATA * 2])
+    weights = STACK if way is scanned else list(STACK)
+    small = spied(lambda w, batch: way(w, batch["x"]), weights, stream())
+    expected = grams_through(jq.dequantize_params(small), [x[:6] for x in DATA * 2])
     np.testing.assert_allclose(seen, expected, atol=1e-4)
 
 

@@ -12,7 +12,7 @@ from jax.typing import DTypeLike
 
 from jaxquant._core import checks, extras, usage
 from jaxquant._files.tensor_file import AGAIN, DTYPES, PathName, aligned_empty, as_path
-from jaxquant._ops.qtensor import QTensor
+from jaxquant._ops.qtensor import QTensor, TwoLevelQTensor
 from jaxquant._tensor.parts import per_matrix
 from jaxquant.interop._building import Builder, Tensor, progress
 from jaxquant.interop._gguf import header
@@ -26,6 +26,7 @@ def load_gguf(
     dtype: DTypeLike | None = None,
     widen: bool = False,
     keep: Callable[[str], bool] | None = None,
+    two_levels: bool = True,
 ) -> dict[str, Tensor]:
     """Read the tensors of a GGUF file.
 
@@ -36,6 +37,8 @@ def load_gguf(
         widen: store codes of 2 or 3 bits in 4, and of 5 to 7 bits in 8. The values are the same,
             and Hopper's own kernel takes them, which is faster for hundreds of tokens.
         keep: says of each name whether to read that tensor. By default all are read.
+        two_levels: False gives the K types a float32 scale and offset for each block, as any other
+            QTensor has. That takes up to 2.3 times the memory, and can be written to in a loop.
 
     Returns:
         The tensors by the file's names, in the shapes that `gguf.dequantize` gives. Quantized
@@ -64,6 +67,8 @@ def load_gguf(
             tensor = _tensor(builder, entry, stream)
             if isinstance(tensor, QTensor) and entry.name in factors:
                 tensor = _with_factor(tensor, factors[entry.name])
+            if isinstance(tensor, TwoLevelQTensor) and not two_levels:
+                tensor = tensor._in_one_level()
             tensors[entry.name] = tensor
     return tensors
 

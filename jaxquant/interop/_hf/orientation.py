@@ -30,6 +30,10 @@ def is_table(name: str) -> bool:
     return re.fullmatch(_TABLES, layer_of(name)) is not None
 
 
+def is_token_table(name: str) -> bool:
+    return re.fullmatch(_TOKEN_TABLES, layer_of(name)) is not None
+
+
 def is_conv1d(model: Config, layer: str) -> bool:
     """Whether the float checkpoint has this layer's weight as (in, out)."""
     is_of_model = any(re.fullmatch(_CONV1D_MODELS, str(t)) for t in model.anywhere("model_type"))
@@ -46,5 +50,6 @@ def is_transposed(model: Config, method: str | None, name: str, shape: Shape) ->
         return is_conv1d(model, layer)
     # GPTQModel stores an embedding table as a layer whose inputs are the vocabulary.
     reads_vocabulary = shape[1] in model.anywhere("vocab_size") and shape[1] != shape[0]
-    is_named = re.fullmatch(_TOKEN_TABLES, layer) is not None
-    return method == "gptq" and (is_named or (reads_vocabulary and not is_in_a_block(name)))
+    return method == "gptq" and (
+        is_token_table(name) or (reads_vocabulary and not is_in_a_block(name))
+    )

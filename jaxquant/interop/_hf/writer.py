@@ -3,6 +3,7 @@
 The `safetensors` library takes a whole shard at once, so the files are written here, by pieces.
 """
 
+import contextlib
 import dataclasses
 import json
 import math
@@ -17,22 +18,18 @@ from jaxquant._core.types import Shape
 from jaxquant._files.fields import Record
 from jaxquant._files.tensor_file import DTYPES, PathName, as_path
 from jaxquant._ops.qtensor import QTensor
+from jaxquant._pytree.served_qtensor import ServedQTensor
 from jaxquant.interop import _drafts, _exporting
 from jaxquant.interop._exporting import Exported
 from jaxquant.interop._hf import config_writing, layer_writing
 from jaxquant.interop._hf.config import Config
 from jaxquant.interop._hf.layer_writing import Piecewise
-from jaxquant.interop._hf.orientation import is_transposed
+from jaxquant.interop._hf.orientation import is_table, is_token_table, is_transposed
 
 _CONFIG, _SINGLE, _INDEX = "config.json", "model.safetensors", "model.safetensors.index.json"
-# An earlier checkpoint's files of these names would be read together with the new ones.
-_REPLACED = re.compile(
-    r"(quant_|quantize_|hf_quant_)?config\.json|model(-\d+-of-\d+)?\.safetensors(\.index\.json)?"
-)
-# A checkpoint does not record classes, so its names show which layers are tables.
-_TABLE = re.compile(
-    r"(^|\.)(embed(_tokens\w*|_in|_positions)?|\w*embeddings?|w[tp]e|shared)\.weight$"
-)
+_WEIGHTS = re.compile(r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?")
+# Readers would take these for the settings of the new checkpoint.
+_SIDE_FILES = ("quant_config.json", "quantize_config.json", "hf_quant_config.json")
 _KINDS = {dtype: kind for kind, dtype in DTYPES.items()}
 
 
@@ -107,7 +104,7 @@ def save_huggingface(
         tensors, _ = _encode(entry.name, weights[entry.source])
         return [(name, tensors[name].pieces) for name in entry.tensors]
 
-    with _drafts.draft_of_folder(folder, _REPLACED.fullmatch, _CONFIG) as draft:
+    with _drafts.draft_of_folder(folder, _earlier_files(folder).__contains__, _CONFIG) as draft:
         for file, shard in shards.items():
             _write(draft / file, shard, pieces_of)
         if len(shards) > 1:
@@ -116,6 +113,37 @@ def save_huggingface(
             index = {"metadata": {"total_size": total}, "weight_map": places}
             (draft / _INDEX).write_text(json.dumps(index, indent=2) + "\n")
         (draft / _CONFIG).write_text(text)
+
+
+def _earlier_files(folder: Path) -> set[str]:
+    """The files of the checkpoint in `folder`. It raises for others that an export would ruin."""
+    names = {file.name for file in folder.iterdir()} if folder.is_dir() else set()
+    if weights := set(filter(_WEIGHTS.fullmatch, names)):
+        shards = _json_in(folder / _INDEX).get("weight_map", {}).values()
+        own = {name for name in shards if name.endswith(".safetensors")}
+        return weights | own | {_CONFIG, *_SIDE_FILES}
+    others = sorted(names.intersection(_SIDE_FILES))
+    if _CONFIG in names and not _json_in(folder / _CONFIG).keys() & {"model_type", "architectures"}:
+        others.append(_CONFIG)
+    if others:
+        raise FileExistsError(
+            f"{folder} holds no checkpoint, but it has {', '.join(others)}, which an export would "
+            "replace. Export to another folder, or move that away."
+        )
+    return {_CONFIG}
+
+
+def _json_in(path: Path) -> Record:
+    """The object in a JSON file, or an empty one if there is none to read."""
+    with contextlib.suppress(OSError, ValueError):
+        if isinstance(found := json.loads(path.read_bytes()), dict):
+            return found
+    return {}
+
+
+def _is_table(name: str, weight: QTensor) -> bool:
+    """A checkpoint records no classes, so names decide. Of tables, only a tied one has inputs."""
+    return is_token_table(name) or (is_table(name) and not isinstance(weight, ServedQTensor))
 
 
 def _encode(name: str, value: object) -> tuple[dict[str, Piecewise], Record | None]:
@@ -131,7 +159,7 @@ def _encode(name: str, value: object) -> tuple[dict[str, Piecewise], Record | No
                 'compressed-tensors quantizes only tensors that are named "<layer>.weight". Rename '
                 "it, as jq.interop.state_dict does, or keep it float."
             )
-        layer = layer_writing.encode(weight, is_table=bool(_TABLE.search(name)))
+        layer = layer_writing.encode(weight, is_table=_is_table(name, weight))
     return {name.removesuffix("weight") + end: t for end, t in layer.tensors.items()}, layer.group
 
 
