@@ -13,7 +13,7 @@ _FAINT = 1e-3
 _LONGEST = 4.0
 # Feedback can serve huge tokens at little cost to the others, where a gain for each channel cannot.
 # That matters for a language model's first token, which is huge, and to which all others attend.
-_LONGEST_WITH_FEEDBACK = 32.0
+_LONGEST_WITH_FEEDBACK = 64.0
 
 type Field = Any  # An array, or None where the method's statistic leaves it out.
 
