@@ -34,10 +34,17 @@ def export(source, output, *flags):
 
 @pytest.mark.slow
 def test_a_folder_holds_the_model_that_was_quantized_and_its_tokenizer(checkpoint, tmp_path):
-    source = checkpoint(tie_word_embeddings=True, **SQUARE)
-    model = export(source, output := tmp_path / "out", "--method", "rtn")
+    source = checkpoint(tie_word_embeddings=True, mlp_bias=True, **SQUARE)
+    model = export(source, output := tmp_path / "out", "--method", "rtn", "--recipe", "w8a8")
     np.testing.assert_allclose(logits(load_model(output, scan=True)), logits(model), atol=1e-5)
     assert (output / "tokenizer.json").read_bytes() == (source / "tokenizer.json").read_bytes()
+
+    # Evening out the inputs changes the weights, and no result. It reuses the export's programs.
+    model = load_model(source, scan=True)
+    before, norm = logits(model), np.asarray(model.layers.input_layernorm.scale[...])
+    export_llama.even_out_inputs(model, [np.tile(TOKENS, 2)])
+    np.testing.assert_allclose(logits(model), before, atol=1e-4)
+    assert not np.allclose(model.layers.input_layernorm.scale[...], norm, rtol=0.01)
 
 
 @pytest.mark.slow
@@ -54,15 +61,6 @@ def test_a_gguf_file_holds_the_model_that_was_quantized_and_its_tokenizer(checkp
     assert (keys["pre"], keys["add_bos_token"], keys["eos_token_id"]) == ("gpt-2", True, 2)
     assert (keys["tokens"][2:4], keys["token_type"][2:4]) == (["</s>", "0"], [3, 1])
     assert len(keys["tokens"]) == model.config.vocab_size
-
-
-@pytest.mark.slow
-def test_evening_out_the_inputs_changes_weights_and_no_result(checkpoint):
-    model = load_model(checkpoint(mlp_bias=True, **SQUARE), scan=True)
-    before, norm = logits(model), np.asarray(model.layers.input_layernorm.scale[...])
-    export_llama.even_out_inputs(model, [TOKENS])
-    np.testing.assert_allclose(logits(model), before, atol=1e-4)
-    assert not np.allclose(model.layers.input_layernorm.scale[...], norm, rtol=0.01)
 
 
 @pytest.mark.parametrize(

@@ -15,6 +15,11 @@ def normal(shape, seed=0):
 
 def assert_same(actual, expected):
     """The same codes, and the very same values."""
+    stored = [
+        (q._layout.meaning, q.packed, q.scale, q.offset, q.tensor_scale) for q in (actual, expected)
+    ]
+    if all(map(np.array_equal, *stored)):  # This shows both, without a compilation.
+        return
     np.testing.assert_array_equal(*jax.jit(lambda *qs: [q.unpack() for q in qs])(actual, expected))
     values = jax.jit(lambda *qs: [jq.dequantize(q.astype("float32")) for q in qs])
     np.testing.assert_array_equal(*values(actual, expected))

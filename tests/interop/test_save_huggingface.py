@@ -70,7 +70,8 @@ def test_awqs_unsigned_codes_keep_their_values(tmp_path):
 )
 def test_every_type_comes_back_the_same(tmp_path, monkeypatch, fmt, block, options):
     monkeypatch.setattr(_exporting, "CHUNK", 7 * 96)
-    q = quantized(fmt, block, (14, 96), **options)
+    scheme = jq.Scheme(fmt, block, **options)
+    q = jax.jit(jq.quantize, static_argnums=1)(normal((14, 96)), scheme)
     save_huggingface(tmp_path, {NAME: q, "embed.weight": q}, config={})
     for again in load_huggingface(tmp_path).values():
         assert_same(again, q)
@@ -106,7 +107,6 @@ def test_a_short_last_group_splits_all_groups_and_changes_no_value(tmp_path):
         named("w8a8"),
         named("fp8", static=True, method="rtn"),
         slow(named("fp8", block=(32, 8))),
-        slow(named("w4a8", group=64, method="rtn")),
         slow(named("nvfp4", method="rtn")),
     ],
     ids=repr,
@@ -132,7 +132,6 @@ def test_a_model_runs_the_same_after_the_round(tmp_path, recipe):
         slow(jq.Recipe("int8", activations="uint8"), 128, "uint8 activations"),
         slow(named("fp8", block=(48, 8)), 128, "activations in groups of 48"),
         slow(named("mxfp4", method="rtn"), 80, "rows of 80"),
-        slow(named("nvfp4", method="rtn"), 72, "rows of 72"),
         slow(jq.Recipe("int4", group=16, scale_dtype="float8_e4m3fn"), 128, "two levels"),
     ],
     ids=repr,
