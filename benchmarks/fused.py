@@ -52,7 +52,7 @@ def twins(recipe: str, depth: int, hidden: int, x: Any) -> list[tuple[Callable[.
     layers = nnx.to_pure_dict(nnx.state(model))["layers"]
     variables = {"params": {f"layers_{index}": layer for index, layer in layers.items()}}
     return [
-        (lambda model, x: model(x), jq.nnx.quantize_model(model, recipe)),
+        (jq.fuse(lambda model, x: model(x)), jq.nnx.quantize_model(model, recipe)),
         (
             jq.fuse(linen.apply, strict=True),
             jq.quantize_params(linen.apply, variables, recipe, data=[x]),

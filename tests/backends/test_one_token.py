@@ -45,11 +45,15 @@ def test_schemes(mode, k, fmt, dtype, options):
         (1, 18944, 8, "int8", None),
         (1, 512, 67, FP8, None),
         (1, 512, 64, "int8", 128),
-        (1, 512, 64, "int4", None),
+        (1, 512, 64, "nf4", None),
     ],
 )
 def test_other_products_stay_on_the_tensor_core(m, k, n, fmt, group):
     assert "jaxquant_weight_only" in lowered(jq.matmul, *operands(m, k, n, fmt, group))
+
+
+def test_one_token_of_int4_takes_the_portable_tensor_core_kernel():
+    assert "jaxquant_portable" in lowered(jq.matmul, *operands(1, 512, 64, "int4", None))
 
 
 @running_modes

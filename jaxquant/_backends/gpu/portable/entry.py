@@ -56,6 +56,12 @@ def takes_integers(rows: Rows) -> bool:
     return rows.format.kind == "integer" and fits and has_long_groups
 
 
+def pads_parameters(rows: Rows, groups_first: bool) -> bool:
+    """Whether `multiply` copies the scales or offsets, whose rows it needs in whole words."""
+    arrays = jax.eval_shape(lambda rows: codes.parameters_of(rows, groups_first), rows)
+    return rows.group < rows.length and any(a.shape[-1] * a.dtype.itemsize % 4 for a in arrays)
+
+
 def _why_not(product: Product) -> str | None:
     return weight_only.why_not_along_rows(product) or why_not_rows(product, product.axes.right)
 

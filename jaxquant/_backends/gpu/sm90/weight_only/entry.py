@@ -72,6 +72,7 @@ def multiply(
         return (y * token_scale).astype(dtype)
     problem = problem_of(len(x), x.dtype, rows, dtype)
     is_bound_by_start = problem.m == 1 and problem.bits == 4 and problem.n * problem.k < _SHORT
+    is_bound_by_start = is_bound_by_start and not portable.pads_parameters(rows, groups_first)
     is_portable_faster = is_bound_by_start or planning.leaves_cores_idle(problem)
     if experts is None and portable.takes_integers(rows) and is_portable_faster:
         # The portable kernel's blocks are smaller, and so start sooner and spread more evenly.
