@@ -6,12 +6,14 @@ from pathlib import Path
 
 import gguf
 import numpy as np
+import pytest
 
 import jaxquant as jq
 from jaxquant._files import tensor_file
 
 FIXTURES = Path(__file__).parent / "fixtures"
 TYPES = gguf.GGMLQuantizationType
+needs_fp4 = pytest.mark.skipif(not hasattr(TYPES, "NVFP4"), reason="This gguf predates NVFP4.")
 # Where each block keeps its float16 factors.
 HALVES = {
     **dict.fromkeys(["Q4_0", "Q5_0", "Q8_0", "IQ4_NL", "IQ4_XS"], (0,)),

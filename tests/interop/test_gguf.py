@@ -8,10 +8,17 @@ import numpy as np
 import pytest
 
 import jaxquant as jq
-from tests.interop.files import FIXTURES, HALVES, TYPES, assert_matches, random_blocks, write_gguf
+from tests.interop.files import (
+    FIXTURES,
+    HALVES,
+    TYPES,
+    assert_matches,
+    needs_fp4,
+    random_blocks,
+    write_gguf,
+)
 
 SHAPE = (4, 512)
-needs_fp4 = pytest.mark.skipif(not hasattr(TYPES, "NVFP4"), reason="This gguf predates NVFP4.")
 
 
 @pytest.mark.parametrize("kind", HALVES)

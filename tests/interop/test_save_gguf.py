@@ -8,7 +8,7 @@ import pytest
 import jaxquant as jq
 from jaxquant.interop import _exporting, gguf_metadata, load_gguf, save_gguf
 from tests.interop.exports import assert_same, contents, normal, suggested, weights_under
-from tests.interop.files import FIXTURES, TYPES, random_blocks, write_gguf
+from tests.interop.files import FIXTURES, TYPES, needs_fp4, random_blocks, write_gguf
 
 NAME = "layers.0.weight"
 KINDS = gguf.GGUFValueType
@@ -24,7 +24,18 @@ def stored(path):
 
 
 @pytest.mark.parametrize(
-    "kind", ["Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0", "MXFP4", "TQ1_0", "TQ2_0", "IQ4_NL"]
+    "kind",
+    [
+        "Q4_0",
+        "Q4_1",
+        "Q5_0",
+        "Q5_1",
+        "Q8_0",
+        pytest.param("MXFP4", marks=needs_fp4),
+        "TQ1_0",
+        "TQ2_0",
+        "IQ4_NL",
+    ],
 )
 def test_an_imported_type_goes_out_with_the_bytes_that_it_had(tmp_path, monkeypatch, kind):
     monkeypatch.setattr(_exporting, "CHUNK", 3 * 512)
@@ -64,7 +75,11 @@ def test_every_bit_of_a_type_with_two_levels_comes_back(tmp_path, kind):
         slow("Q8_0", jq.Scheme("int8", (1, 32), narrow=True, scale_dtype="float16")),
         slow("TQ2_0", jq.Scheme("int2", (1, 256), narrow=True, scale_dtype="float16")),
         slow("MXFP4", jq.Scheme("float4_e2m1fn", (1, 32), scale_dtype="float8_e8m0fnu")),
-        ("NVFP4", jq.Scheme("float4_e2m1fn", (1, 16), scale_dtype="float8_e4m3fn")),
+        pytest.param(
+            "NVFP4",
+            jq.Scheme("float4_e2m1fn", (1, 16), scale_dtype="float8_e4m3fn"),
+            marks=needs_fp4,
+        ),
     ],
 )
 def test_our_own_codes_mean_the_same_to_the_gguf_library(tmp_path, kind, scheme):
