@@ -10,6 +10,7 @@ import optax
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxquant._backends import moments
+from jaxquant._backends.batching import unless_mapped
 from jaxquant._backends.moments import Place, Rates
 from jaxquant._backends.xla import moments as xla
 from jaxquant._core.types import PyTree
@@ -224,14 +225,7 @@ def _advance(
             place, in_place = Place(origin, strides), not meshes.is_automatic(mesh)
             return kernel.advance(rates, state, x, place, count, in_place, interpret)
 
-        def mapped(_: int, batched: PyTree, *arguments: PyTree) -> PyTree:
-            axes = jax.tree.map(lambda is_batched: 0 if is_batched else None, tuple(batched))
-            new = jax.vmap(on_xla, axes)(*arguments)
-            return new, jax.tree.map(lambda _: True, new)
-
-        call: jax.custom_batching.custom_vmap = jax.custom_batching.custom_vmap(single)
-        call.def_vmap(mapped)
-        return call(*arguments)
+        return unless_mapped(single, on_xla)(*arguments)
 
     obstacle = meshes.why_not(mesh, wanted)
     if shards.cut:

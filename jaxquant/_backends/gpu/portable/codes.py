@@ -25,7 +25,7 @@ from jaxquant._tensor.packed_rows import Rows
 RUN = packing.SPAN
 PAIRS = RUN // 2
 _LOADED = ("float32", "bfloat16", "float16", "float8_e4m3fn", "float8_e8m0fnu", "int8", "uint8")
-_ROUNDER = 1.5 * 2**23  # A float32 near this has no bits for a fraction.
+ROUNDER = 1.5 * 2**23  # A float32 near this has no bits for a fraction.
 
 
 def pair_of(low: float, high: float, dtype: DTypeLike) -> int:
@@ -163,7 +163,7 @@ class Decoder:
     def _nearest_code(self, value: Register) -> Register:
         low, high = float(self.format.lo), float(self.format.hi)
         clipped = at_most(self.thread, self.thread.select(value > low, value, low), high)
-        return clipped + _ROUNDER - _ROUNDER
+        return clipped + ROUNDER - ROUNDER
 
     def _fields(self, words: Sequence[Register]) -> list[tuple[Register, int, int]]:
         """For each pair, a word with its codes inside bytes 0 and 2, and their places in those."""

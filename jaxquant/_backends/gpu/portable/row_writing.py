@@ -15,6 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxquant._backends.gpu.portable import codes, entry, launches, rotation
+from jaxquant._backends.gpu.portable.codes import ROUNDER
 from jaxquant._backends.gpu.portable.thread import (
     ADDRESSABLE,
     WARP,
@@ -31,10 +32,10 @@ from jaxquant._core import exact, packing
 from jaxquant._core.scheme import Scheme, format_of, is_clipping
 from jaxquant._tensor.parts import Parts
 from jaxquant._tensor.regions import RowWrite
+from jaxquant._tensor.writing import block_sizes
 
 _WARPS, _PIECE = 4, 4
 _LENGTHS = 32, 64, 128, 256
-_ROUNDER = 1.5 * 2**23  # A float32 near this has no bits for a fraction.
 
 KERNEL = Kernel(
     name="portable writing kernel",
@@ -58,17 +59,13 @@ def takes(rows: RowWrite) -> bool:
         and all(isinstance(size, int) for size in parts.shape + update.shape)
         and parts.packed.size > 0
         and max(parts.packed.size, update.size * update.dtype.itemsize) < ADDRESSABLE
-        and {parts.shape[-1], _group_of(parts)} <= set(_LENGTHS)
+        and {parts.shape[-1], block_sizes(parts.shape, parts.block)[-1]} <= set(_LENGTHS)
         and not is_clipping(layout.scheme)
         and parts.scale.dtype == layout.scheme.scale_dtype == jnp.float32
         and parts.tensor_scale is None
         and (offset_dtype is None) == (parts.offset is None)
         and (parts.offset is None or parts.offset.dtype == offset_dtype)
     )
-
-
-def _group_of(parts: Parts) -> int:
-    return min(parts.block[-1] or parts.shape[-1], parts.shape[-1])
 
 
 @functools.partial(jax.jit, static_argnames="interpret")
@@ -85,7 +82,12 @@ def write(writes: Sequence[RowWrite], interpret: bool) -> list[Parts]:
 def _task(write: RowWrite) -> launches.Task:
     parts = write.parts
     places = write.region.rows_in(parts.shape)
-    program = _Writer(parts.layout.scheme, parts.shape[-1], _group_of(parts), write.rotation)
+    program = _Writer(
+        parts.layout.scheme,
+        parts.shape[-1],
+        block_sizes(parts.shape, parts.block)[-1],
+        write.rotation,
+    )
     blocks = math.ceil(places.size * program.lanes / (_WARPS * WARP))
     arrays = parts.packed, parts.scale, parts.offset
     return launches.Task(program, (write.update, places), arrays, blocks)
@@ -141,7 +143,7 @@ class _Writer:
             group, leads = place * (self.length // self.group) + group, active & (within == 0)
             thread.store(scales, 4 * group, 4, [scale], leads)
             if offsets is not None:
-                thread.store(offsets, group, 1, [thread.as_word(offset + _ROUNDER)], leads)
+                thread.store(offsets, group, 1, [thread.as_word(offset + ROUNDER)], leads)
 
     def extremes(self, thread: Thread, values: Sequence[Register]) -> tuple[Register, Register]:
         """The range that holds a group and zero, of which this lane has `values`."""
@@ -173,7 +175,7 @@ class _Writer:
         scale = thread.select(extent < np.inf, scale, np.nan)
         if scheme.symmetric:
             return scale, 0.0
-        lowest = thread.quotient(low, scale) + _ROUNDER - _ROUNDER
+        lowest = thread.quotient(low, scale) + ROUNDER - ROUNDER
         offset = self.clipped(thread, float(fmt.lo) - lowest)
         return scale, thread.select(scale == scale, offset, 0.0)
 
@@ -186,13 +188,13 @@ class _Writer:
         fmt, is_number = format_of(self.scheme), ratio == ratio
         ratio = thread.select(is_number, ratio, 0.0)
         if fmt.kind == "integer":
-            code = self.clipped(thread, ratio + _ROUNDER - _ROUNDER + offset)
-            return thread.as_word(code + _ROUNDER) & 2**fmt.bits - 1
+            code = self.clipped(thread, ratio + ROUNDER - ROUNDER + offset)
+            return thread.as_word(code + ROUNDER) & 2**fmt.bits - 1
         bits, least = thread.as_word(ratio), 127 + fmt.min_exponent
         magnitude = at_most(thread, thread.as_float(bits & 0x7FFFFFFF), float(fmt.hi))
         exponent = at_least(thread, thread.as_word(magnitude) >> 23, least)
         per_step = thread.as_float(254 + fmt.mantissa_bits - exponent << 23)
-        steps = thread.as_word(magnitude * per_step + _ROUNDER) & 0xFF
+        steps = thread.as_word(magnitude * per_step + ROUNDER) & 0xFF
         code = (exponent - least << fmt.mantissa_bits) + steps | bits >> 31 << fmt.bits - 1
         return thread.select(is_number, code, (2 ** (fmt.bits - 1) - 1) * fmt.has_nan)
 

@@ -5,7 +5,7 @@ import math
 
 from jaxquant._backends.gpu.portable.thread import Buffer, Register, Thread, Value, divide
 
-_LINE = 128  # The bytes of a cache line, which are also those that shared memory serves at once.
+LINE = 128  # The bytes of a cache line, which are also those that shared memory serves at once.
 _SECTOR = 32  # The least that the L2 cache sends.
 _LONGEST_LOAD = 16
 
@@ -30,13 +30,13 @@ class Tile:
     @property
     def pitch(self) -> int:
         """The distance between two rows."""
-        return self.width if self.width <= _SECTOR else self.width + -self.width % _LINE
+        return self.width if self.width <= _SECTOR else self.width + -self.width % LINE
 
     @property
     def end(self) -> int:
         """Where the next tile may begin."""
         size = self.rows * self.pitch
-        return self.start + size + -size % _LINE
+        return self.start + size + -size % LINE
 
     @property
     def load(self) -> int:
@@ -45,15 +45,15 @@ class Tile:
 
     def place(self, row: Register, byte: Register) -> Register:
         """Where a byte of a row lies within a stage. Eight rows on, it is eight pitches later."""
-        if self.pitch >= _LINE:
+        if self.pitch >= LINE:
             # The banks serve this many rows at once, each of which gets another of their parts.
-            turn = row & _LINE // (4 * self.load) - 1
+            turn = row & LINE // (4 * self.load) - 1
             if self.run % (2 * self.load):
                 byte = byte ^ turn * 4 * self.load
             elif self.run == 2 * self.load:
                 byte = byte ^ turn * self.load
             else:  # Four such runs take two lines, which must differ too.
-                byte = byte ^ (2 * turn + (byte // _LINE & 1)) * self.load
+                byte = byte ^ (2 * turn + (byte // LINE & 1)) * self.load
         return byte + row * self.pitch + self.start
 
     def read(
@@ -83,7 +83,7 @@ class Tile:
         height, row_bytes = source.shape[0], source.shape[1] * source.dtype.itemsize
         size = math.gcd(_LONGEST_LOAD, row_bytes, self.width)
         # Neighbouring threads take a line, or more where the tile has too few rows for them all.
-        most = threads // (min(self.pitch, _LINE) // size)
+        most = threads // (min(self.pitch, LINE) // size)
         down = math.gcd(1 << (self.rows - 1).bit_length(), most)
         across = threads // down
         row, byte = divide(thread.index, across)

@@ -16,6 +16,7 @@ from jaxquant._backends.gpu.portable.attention.block import Block
 from jaxquant._backends.gpu.portable.thread import ADDRESSABLE
 from jaxquant._backends.kernel import FLOAT_ACTIVATIONS
 from jaxquant._tensor.parts import Parts, Stored, effective_scale
+from jaxquant._tensor.writing import block_sizes
 
 _MOST_QUERIES = 8
 _DEPTHS = 64, 128, 256
@@ -49,7 +50,7 @@ def _why_not_cache(name: str, parts: Stored, call: Attention) -> str | None:
     fmt = parts.layout.format
     if reason := KERNEL.why_not_format(fmt):
         return reason
-    if parts.minor != (3,) or _group_of(parts) not in _GROUPS:
+    if parts.minor != (3,) or block_sizes(parts.shape, parts.block)[-1] not in _GROUPS:
         return (
             f"the {name} have blocks of {parts.block}, and the attention kernel needs a scale for "
             "each head of each token, or for each 32, 64 or 128 of its elements"
@@ -61,15 +62,14 @@ def _why_not_cache(name: str, parts: Stored, call: Attention) -> str | None:
     return None
 
 
-def _group_of(parts: Parts) -> int:
-    return min(parts.block[3] or parts.shape[3], parts.shape[3])
-
-
 def problem_of(call: Attention) -> planning.Problem:
     batch, queries, heads, depth = call.query.shape
     _, capacity, key_heads, _ = call.key.shape
     cache = cast(tuple[Parts, Parts], (call.key, call.value))
-    keys, values = (planning.Codes(parts.layout.format, _group_of(parts)) for parts in cache)
+    keys, values = (
+        planning.Codes(parts.layout.format, block_sizes(parts.shape, parts.block)[-1])
+        for parts in cache
+    )
     # A window that reaches past both ends hides nothing, and its size need not fit in a register.
     before, after = (n if n is None or n < capacity + queries else None for n in call.window[:2])
     return planning.Problem(

@@ -9,13 +9,12 @@ import numpy as np
 from jaxquant._backends.attention import Window
 from jaxquant._backends.gpu.device import Card
 from jaxquant._backends.gpu.portable.thread import WARP, Register
-from jaxquant._backends.gpu.portable.tiles import Tile
+from jaxquant._backends.gpu.portable.tiles import LINE, Tile
 from jaxquant._core import packing
 from jaxquant._core.formats import Format
 
 KEYS = 16  # A warp takes this many keys in a step.
 ROWS = 8  # A tile of sums has this many rows, each of which is one head of one query.
-_LINE = 128
 # Up to this many steps of a block take less time than the launch that would merge several blocks.
 _UNSPLIT_STEPS = 3
 
@@ -85,7 +84,7 @@ class _ValueTile(Tile):
     """A tile of which eight lanes read one row together, and neighbouring lanes every other row."""
 
     def place(self, row: Register, byte: Register) -> Register:
-        swapped = byte ^ (row & 6) * 16 if self.pitch >= _LINE else byte
+        swapped = byte ^ (row & 6) * 16 if self.pitch >= LINE else byte
         return swapped + row * self.pitch + self.start
 
 
